@@ -1,0 +1,3 @@
+"""Context Filter for Open WebUI."""
+
+__version__ = "1.0.0"
