@@ -1,0 +1,222 @@
+"""A message list as turns and tool rounds, so that every cut falls on a legal edge."""
+
+import hashlib
+import re
+import zlib
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import chain, pairwise
+from typing import Any, NamedTuple
+
+Message = dict[str, Any]
+# An assistant message, the results of its calls, then the images that they returned.
+Round = list[Message]
+
+NO_QUESTION = {"role": "user", "content": "(The chat begins.)"}
+UNDERSTOOD = {"role": "assistant", "content": "Understood."}
+TOOL_IMAGES = "Here are the images from the tool results above."
+FILE_TAGS = re.compile(r"\A<attached_files>\n.*?</attached_files>\s*", re.DOTALL)
+
+
+class Call(NamedTuple):
+    name: str
+    arguments: str
+    result: str
+
+
+def parts_of(message: Message) -> list[Message]:
+    content = message.get("content")
+    if isinstance(content, list):
+        return [p if isinstance(p, dict) else text_part(str(p)) for p in content]
+    return [text_part(str(content))] if content else []
+
+
+def text_part(text: str) -> Message:
+    return {"type": "text", "text": text}
+
+
+def text_of(message: Message) -> str:
+    content = message.get("content")
+    if isinstance(content, str):
+        return content
+    return "\n".join(part["text"] for part in parts_of(message) if part.get("text"))
+
+
+def media_of(message: Message) -> list[Message]:
+    return [part for part in parts_of(message) if "text" not in part]
+
+
+def blank(text: str) -> bool:
+    return not text or text.isspace()
+
+
+def sendable(text: str) -> str:
+    """Decoded JSON can hold half a surrogate pair, which providers and databases refuse."""
+    return text.encode(errors="replace").decode()
+
+
+def with_text(message: Message, text: str) -> Message:
+    """A copy that says `text` and keeps its images."""
+    media = media_of(message)
+    return message | {"content": [text_part(text), *media] if media else text}
+
+
+def framed(message: Message, before: str = "", after: str = "") -> Message:
+    """A copy with text added around what it says."""
+    if not before and not after:
+        return message
+    content = message.get("content")
+    if isinstance(content, list):
+        parts = [text_part(before), *parts_of(message), text_part(after)]
+        return message | {"content": [p for p in parts if p.get("text") != ""]}
+    texts = filter(None, (before, text_of(message), after))
+    return message | {"content": "\n\n".join(texts)}
+
+
+def is_tool_images(message: Message) -> bool:
+    """Whether the host, not the user, wrote this user message."""
+    listed = message.get("role") == "user" and isinstance(message.get("content"), list)
+    return listed and text_of(message).startswith(TOOL_IMAGES)
+
+
+def is_question(message: Message) -> bool:
+    """Whether a turn starts here."""
+    return message.get("role") == "user" and not is_tool_images(message)
+
+
+def digest(texts: Iterable[str]) -> str:
+    """Identifies content. Long texts enter by checksum, which is several times faster."""
+    state = hashlib.sha256()
+    for text in texts:
+        data = text.encode(errors="surrogatepass")
+        long = len(data) > 4096
+        state.update(
+            b"%d:%b" % (len(data), b"%d;" % zlib.crc32(data) if long else data)
+        )
+    return state.hexdigest()
+
+
+def ref_of(text: str) -> str:
+    """The name that recall knows a text by. Digits cost fewer tokens than hex does."""
+    return f"r{int(digest([text]), 16) % 10**12:012}"
+
+
+def signature(call: Message) -> tuple[str, str]:
+    function = call.get("function") or {}
+    return str(function.get("name") or "tool"), str(function.get("arguments") or "")
+
+
+def calls_of(round_: Round) -> list[Call]:
+    results = {message.get("tool_call_id"): text_of(message) for message in round_[1:]}
+    calls = round_[0].get("tool_calls") or ()
+    return [Call(*signature(call), results.get(call.get("id"), "")) for call in calls]
+
+
+def with_calls(round_: Round, calls: list[Message]) -> Round:
+    """The round with only those of `calls` that have a result; empty if nothing is left."""
+    first, *rest = round_
+    if calls is first.get("tool_calls") and calls:
+        if [call.get("id") for call in calls] == [m.get("tool_call_id") for m in rest]:
+            return round_
+    waiting = [call.get("id") for call in calls]
+    answers: dict[Any, list[Message]] = {key: [] for key in waiting}
+    for message in rest:
+        if message.get("role") == "tool":
+            answers.get(message.get("tool_call_id"), []).append(message)
+    pairs = [(c, answers[key].pop(0)) for c, key in zip(calls, waiting) if answers[key]]
+    if not pairs:
+        plain = {key: value for key, value in first.items() if key != "tool_calls"}
+        return [] if blank(text_of(first)) and not media_of(first) else [plain]
+    whole = len(pairs) == len(first["tool_calls"])
+    if whole and len(pairs) == len(rest):
+        return round_
+    images = [message for message in rest if whole and is_tool_images(message)]
+    kept, results = zip(*pairs)
+    return [first | {"tool_calls": list(kept)}, *results, *images]
+
+
+def mended(rounds: Iterable[Round]) -> list[Round]:
+    """Drops half pairs and empty messages, and joins neighbouring assistant messages."""
+    sound: list[Round] = []
+    for round_ in rounds:
+        round_ = round_ and with_calls(round_, round_[0].get("tool_calls") or [])
+        if round_ and sound and len(sound[-1]) == 1:
+            round_ = [framed(round_[0], text_of(sound.pop()[0])), *round_[1:]]
+        if round_:
+            sound.append(round_)
+    return sound
+
+
+def unmerged(rounds: list[Round], ends: set[Any]) -> list[Round]:
+    """Up to 0.11.4 the host joins calls with no text between them into one round. This
+    splits it again after each call whose id is in `ends`."""
+    steps = []
+    for round_ in rounds:
+        first, calls = round_[0], round_[0].get("tool_calls") or []
+        edges = [n for n, call in enumerate(calls[:-1], 1) if call.get("id") in ends]
+        if not edges:
+            steps.append(round_)
+            continue
+        results = {message.get("tool_call_id"): message for message in round_[1:]}
+        for start, end in pairwise([0, *edges, len(calls)]):
+            own = calls[start:end]
+            steps.append(
+                [first | {"tool_calls": own}, *(results[c.get("id")] for c in own)]
+            )
+            first = {"role": "assistant", "content": ""}
+        steps[-1] += filter(is_tool_images, round_[1 + len(calls) :])
+    return steps
+
+
+def flat(groups: Iterable[list[Message]]) -> list[Message]:
+    return list(chain.from_iterable(groups))
+
+
+@dataclass(eq=False)
+class Turn:
+    question: Message
+    rounds: list[Round] = field(default_factory=list)
+
+    @cached_property
+    def key(self) -> str:
+        """Covers what was said and done, not what the host adds in some requests only."""
+        texts = [FILE_TAGS.sub("", text_of(self.question))]
+        for part in media_of(self.question):
+            image = part.get("image_url")
+            texts.append(str(image.get("url") if isinstance(image, dict) else part))
+        for round_ in self.rounds:
+            texts += [text_of(round_[0]), *chain.from_iterable(calls_of(round_))]
+        return digest(texts)
+
+
+class Chat(NamedTuple):
+    head: list[Message]
+    turns: list[Turn]
+
+
+def parse(messages: list[Message]) -> Chat:
+    """Splits off the standing instructions. The last of the turns is the running one."""
+    head: list[Message] = []
+    turns: list[Turn] = []
+    for message in messages:
+        role = message.get("role")
+        if role in ("system", "developer"):
+            head.append(message)
+        elif is_question(message):
+            turns.append(Turn(message))
+        elif role == "assistant":
+            if not turns:
+                turns.append(Turn(dict(NO_QUESTION)))
+            turns[-1].rounds.append([message])
+        elif turns and turns[-1].rounds:
+            turns[-1].rounds[-1].append(message)
+    unanswered = len(turns) > 1 and turns[0].rounds in ([], [[UNDERSTOOD]])
+    if unanswered and text_of(turns[0].question).startswith("# AGENTS.md"):
+        head += carrier(turns.pop(0).question)
+    return Chat(head, turns)
+
+
+def carrier(message: Message) -> list[Message]:
+    """A turn of its own for a user message that asks nothing."""
+    return [message, dict(UNDERSTOOD)]
