@@ -1,0 +1,224 @@
+"""The direct call to a gateway, adapted to what that gateway accepts."""
+
+import asyncio
+import re
+import ssl
+import time
+import urllib.request
+from dataclasses import dataclass, field
+from functools import cache
+
+import httpx
+
+from .answers import Answer, Overflow, failure_of, read_answer, summary_text
+from .prompt import prompt
+from .report import Fallback, log
+from .tokens import count, fitting
+from .turns import Message
+from .valves import Valves
+
+CALL_SECONDS = 600.0
+RETRY_SECONDS = 30.0
+MOST_RETRIES, MOST_SHRINKS = 2, 10
+MOST_PIECE_TOKENS = 48_000
+MOST_ANSWER_BYTES = 16_000_000
+
+
+@dataclass
+class Endpoint:
+    """The key is in `headers`, which go to `url` alone: redirects are not followed."""
+
+    url: str = field(repr=False)
+    model: str
+    protocol: str
+    window: int
+    headers: dict[str, str] = field(repr=False)
+    verify: ssl.SSLContext | bool = True
+    options: Message = field(default_factory=dict)
+
+
+@dataclass
+class Habits:
+    """What a gateway's refusals have taught."""
+
+    window: int
+    cap_name: str = "max_tokens"
+    stream: bool = False
+
+    def learn(self, body: str) -> bool:
+        """Whether a refusal names a parameter that can be sent another way."""
+        if self.cap_name == "max_tokens" and "max_completion_tokens" in body:
+            self.cap_name = "max_completion_tokens"
+        elif self.cap_name and re.search("nsupported.{0,20}max_output_tokens", body):
+            self.cap_name = ""
+        elif not self.stream and re.search(
+            "(?i)stream.{0,20}(must be|only|true)", body
+        ):
+            self.stream = True
+        else:
+            return False
+        return True
+
+
+@cache
+def system_trust() -> ssl.SSLContext:
+    """The host trusts the system's certificates, where httpx would take certifi's."""
+    return ssl.create_default_context()
+
+
+def client_for(endpoint: Endpoint) -> httpx.AsyncClient:
+    verify = system_trust() if endpoint.verify is True else endpoint.verify
+    url, timeout = httpx.URL(endpoint.url), httpx.Timeout(None, connect=10)
+    login = (url.username, url.password) if url.userinfo else None
+    return httpx.AsyncClient(verify=verify, timeout=timeout, auth=login)
+
+
+def transport_failure(error: Exception, url: httpx.URL) -> Fallback:
+    if "CERTIFICATE_VERIFY_FAILED" in str(error):
+        return Fallback("tls_failed")
+    proxied = {url.scheme, "all"} & set(urllib.request.getproxies())
+    unconnected = httpx.ConnectError | httpx.ConnectTimeout | httpx.ProxyError
+    if proxied and isinstance(error, unconnected):
+        if not urllib.request.proxy_bypass(url.host):
+            return Fallback("proxy_failed")
+    return Fallback("unreachable")
+
+
+def truncated(sent: str, read: int) -> bool:
+    """Ollama drops what does not fit and answers 200; only its token count tells."""
+    tokens = count(sent)
+    han = len(re.findall("[\u3040-\u9fff]", sent))
+    fewest = min(0.65 * tokens, len(sent) / 5.5 + 0.3 * han)  # by any tokenizer
+    at_window = any(abs(read - 2**power) <= 8 for power in range(10, 19))
+    return read > 900 and read < (tokens if at_window else fewest)
+
+
+class Summarizer:
+    """One job's calls to one endpoint."""
+
+    def __init__(self, endpoint: Endpoint, habits: Habits, valves: Valves) -> None:
+        self.endpoint, self.habits, self.valves = endpoint, habits, valves
+
+    @property
+    def cap(self) -> int:
+        return min(self.valves.summary_max_tokens, self.habits.window // 4)
+
+    def piece(self, summary: str, material: str) -> str:
+        """As much of the material as fits, ending with a turn where that is near."""
+        frame = count("".join(prompt(self.valves.summary_prompt, summary, "", 0)))
+        room = int(self.habits.window * 0.85) - self.cap - frame
+        if room < 64:
+            raise Fallback("overflow")
+        piece = fitting(material, min(room, MOST_PIECE_TOKENS))
+        if len(piece) < len(material):
+            for edge in ("</past_reply>\n", "\n", " "):
+                if (at := piece.rfind(edge, len(piece) // 2)) > 0:
+                    return piece[: at + len(edge)]
+        return piece
+
+    async def fold(self, summary: str, material: str) -> tuple[str, int]:
+        """A new summary, and how many characters of `material` it took in."""
+        retries, words = 0, min(400, max(20, self.cap // 5))
+        for _ in range(MOST_SHRINKS + MOST_RETRIES):
+            piece = await asyncio.to_thread(self.piece, summary, material)
+            texts = prompt(self.valves.summary_prompt, summary, piece, words)
+            tried = await asyncio.to_thread(count, "".join(texts)) + self.cap
+            try:
+                answer = await self.call(*texts)
+                return await asyncio.to_thread(self.accepted, answer, texts), len(piece)
+            except Overflow as overflow:
+                told = overflow.limit if overflow.limit >= 512 else tried // 2
+                self.habits.window = min(told, tried * 4 // 5)
+                words = min(words, max(20, self.cap // 5))
+            except Fallback as failure:
+                if (
+                    failure.reason == "timeout"
+                ):  # so that a slow model gets on next time
+                    self.habits.window = min(self.habits.window, max(4096, tried // 2))
+                retries += 1
+                passing = failure.reason in ("rate_limited", "unreachable")
+                wordy = failure.reason in ("cut_off", "too_long") and retries == 1
+                if retries > MOST_RETRIES or failure.wait > RETRY_SECONDS:
+                    raise
+                if wordy:
+                    words //= 2
+                elif passing or failure.status >= 500:
+                    await asyncio.sleep(failure.wait or 0.25 * retries)
+                else:
+                    raise
+        raise Fallback("overflow")
+
+    def accepted(self, answer: Answer, texts: tuple[str, str]) -> str:
+        if truncated("".join(texts), answer.prompt_tokens):
+            raise Overflow(answer.prompt_tokens * 3 // 2)
+        text = summary_text(answer)
+        # Some servers ignore the cap.
+        if count(text) > max(2 * self.cap, 1000):
+            raise Fallback("too_long")
+        return text
+
+    def payload(self, system: str, user: str) -> Message:
+        """No `user` (agent gateways keep a session for it), tools or temperature."""
+        endpoint, habits = self.endpoint, self.habits
+        asked = {"role": "user", "content": user}
+        payload: Message = {"model": endpoint.model, "stream": habits.stream}
+        if endpoint.protocol == "responses":
+            cap = {"max_output_tokens": self.cap} if habits.cap_name else {}
+            return (
+                payload
+                | cap
+                | {"instructions": system, "input": [asked], "store": False}
+            )
+        payload["messages"] = [{"role": "system", "content": system}, asked]
+        if endpoint.protocol == "ollama":
+            return payload | {"options": endpoint.options | {"num_predict": self.cap}}
+        return payload | {habits.cap_name: self.cap}
+
+    async def call(self, system: str, user: str) -> Answer:
+        endpoint, started = self.endpoint, time.monotonic()
+        response, body = await self.post(self.payload(system, user))
+        while response.status_code in (400, 422):
+            if isinstance(failure_of(400, {}, body), Overflow) or not self.habits.learn(
+                body
+            ):
+                break
+            response, body = await self.post(self.payload(system, user))
+        if not response.is_success:
+            raise failure_of(response.status_code, response.headers, body)
+        try:
+            answer = await asyncio.to_thread(read_answer, body, endpoint.protocol)
+        except (AttributeError, TypeError, RecursionError):
+            raise Fallback("unreadable") from None
+        log(
+            "summary_call",
+            protocol=endpoint.protocol,
+            model=endpoint.model,
+            prompt_tokens=answer.prompt_tokens,
+            completion_tokens=answer.completion_tokens,
+            seconds=f"{time.monotonic() - started:.1f}",
+        )
+        return answer
+
+    async def post(self, payload: Message) -> tuple[httpx.Response, str]:
+        endpoint, body = self.endpoint, bytearray()
+        seconds = max(CALL_SECONDS, 2 * self.valves.summary_timeout_seconds)
+        try:
+            url = httpx.URL(endpoint.url, userinfo=b"")  # httpx logs the address
+            async with (
+                asyncio.timeout(seconds),
+                await asyncio.to_thread(client_for, endpoint) as client,
+                client.stream(
+                    "POST", url, json=payload, headers=endpoint.headers
+                ) as response,
+            ):
+                async for chunk in response.aiter_bytes():
+                    body += chunk
+                    if len(body) > MOST_ANSWER_BYTES:
+                        raise Fallback("too_long")
+        except (TimeoutError, httpx.ReadTimeout):
+            raise Fallback("timeout") from None
+        except (httpx.InvalidURL, httpx.LocalProtocolError, UnicodeEncodeError):
+            raise Fallback("connection_incomplete") from None
+        except httpx.HTTPError as error:
+            raise transport_failure(error, url) from None
+        return response, body.decode(errors="replace")
