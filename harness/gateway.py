@@ -1,0 +1,211 @@
+"""A scripted model server that speaks OpenAI's, Ollama's and Anthropic's protocols."""
+
+import contextlib
+import json
+import re
+import threading
+import time
+from collections import deque
+from dataclasses import dataclass, field
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+from .provider import MarkedCache, PrefixCache, refusal, request_tokens, tokens, written
+
+MARK = re.compile(r"MARK-\d+")
+MODELS = ("chat", "claude-chat", "summarizer")
+
+
+@dataclass
+class Raw:
+    """An answer to the letter. No status means a dropped connection."""
+
+    status: int | None
+    body: object = ""
+    headers: dict = field(default_factory=dict)
+    delay: float = 0
+
+
+@dataclass
+class Request:
+    path: str
+    headers: dict
+    body: dict
+    at: float = field(default_factory=time.monotonic)
+    tokens: int = 0
+    billed: float = 0
+    overflow: bool = False
+    refusal: str | None = None
+
+    @property
+    def messages(self):
+        return self.body.get("messages") or self.body["input"]
+
+    @property
+    def text(self):
+        return "\n".join(map(written, self.messages))
+
+
+def completion(message, finish="stop", **usage):
+    message = {"content": message} if isinstance(message, str) else message
+    choice = {
+        "index": 0,
+        "message": {"role": "assistant"} | message,
+        "finish_reason": finish,
+    }
+    return {"choices": [choice], "usage": usage}
+
+
+def stream(*events):
+    return (
+        "".join(f"data: {json.dumps(event)}\n\n" for event in events)
+        + "data: [DONE]\n\n"
+    )
+
+
+def encoded(request, message):
+    """The message in the protocol that was asked for."""
+    text, path = message.get("content") or "", request.path.partition("?")[0]
+    usage = {
+        "prompt_tokens": request.tokens,
+        "completion_tokens": tokens(written(message)),
+    }
+    if path.endswith("/responses"):
+        content = [{"type": "output_text", "text": text}]
+        return {
+            "status": "completed",
+            "output": [{"type": "message", "content": content}],
+        }
+    if path.endswith("/api/chat"):
+        return {"message": message, "done": True, "done_reason": "stop"}
+    if path.endswith("/messages"):
+        head = {
+            "id": "msg_1",
+            "type": "message",
+            "role": "assistant",
+            "model": "claude",
+        }
+        usage = {"input_tokens": request.tokens, "output_tokens": tokens(text)}
+        content = [{"type": "text", "text": text}]
+        return head | {"content": content, "stop_reason": "end_turn", "usage": usage}
+    calls = [
+        {"index": n} | call for n, call in enumerate(message.get("tool_calls") or [])
+    ]
+    finish = "tool_calls" if calls else "stop"
+    if not request.body.get("stream"):
+        return completion(message, finish, **usage)
+    deltas = [
+        {key: value} for key, value in message.items() if key.startswith("reasoning")
+    ]
+    deltas += [{"content": text}, *({"tool_calls": [call]} for call in calls)]
+    last = {
+        "choices": [{"index": 0, "delta": {}, "finish_reason": finish}],
+        "usage": usage,
+    }
+    return stream(
+        *({"choices": [{"index": 0, "delta": delta}]} for delta in deltas), last
+    )
+
+
+class Gateway:
+    """Chat models play `script`. The summarizer plays `faults`, then keeps every mark that
+    it is shown. A step is a message, a `Raw`, or a function from the request to either.
+    """
+
+    def __init__(self):
+        self.reset()
+        self.server = Server(("127.0.0.1", 0), Handler)
+        self.server.gateway = self
+        self.root = f"http://127.0.0.1:{self.server.server_port}"
+        self.url = f"{self.root}/v1"
+        threading.Thread(
+            target=self.server.serve_forever, args=[0.01], daemon=True
+        ).start()
+
+    def reset(self, window=128_000):
+        self.window, self.summarizer_window, self.summarizer_seconds = (
+            window,
+            128_000,
+            0,
+        )
+        self.script, self.faults = deque(), deque()
+        self.chats, self.summaries, self.busy = [], [], []
+        self.caches = {False: PrefixCache(), True: MarkedCache()}
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        self.server.shutdown()
+        self.server.server_close()
+
+    def summary(self, request):
+        """A quarter as long as its material, and 600 tokens at most."""
+        marks = sorted(set(MARK.findall(request.text)))
+        filler = max(0, min(600, request.tokens // 4) - 5 * len(marks))
+        text = f"SUMMARY-{len(self.summaries)} {' '.join(marks)}{' note' * filler}"
+        request.billed += tokens(text)
+        self.busy.append(request)
+        time.sleep(self.summarizer_seconds)
+        with contextlib.suppress(ValueError):
+            self.busy.remove(request)
+        return {"role": "assistant", "content": text}
+
+    def answer(self, request):
+        body = request.body | {"messages": request.messages}
+        summarizing = "summarizer" in body["model"] or "haiku" in body["model"]
+        window = self.summarizer_window if summarizing else self.window
+        request.tokens, request.refusal = request_tokens(body), refusal(
+            request.messages
+        )
+        request.overflow = request.tokens > window
+        (self.summaries if summarizing else self.chats).append(request)
+        if request.overflow:
+            text = f"This model's maximum context length is {window} tokens."
+            if request.path.endswith("/messages"):
+                text = f"prompt is too long: {request.tokens} tokens > {window} maximum"
+            error = {"type": "invalid_request_error", "message": text}
+            return Raw(400, {"type": "error", "error": error})
+        request.billed = self.caches["claude" in body["model"]].price(body)
+        steps = self.faults if summarizing else self.script
+        otherwise = (
+            self.summary if summarizing else {"role": "assistant", "content": "Done."}
+        )
+        step = steps.popleft() if steps else otherwise
+        step = step(request) if callable(step) else step
+        return step if isinstance(step, Raw) else Raw(200, encoded(request, step))
+
+
+class Server(ThreadingHTTPServer):
+    request_queue_size = 128
+    block_on_close = False
+
+
+class Handler(BaseHTTPRequestHandler):
+    def log_message(self, *arguments):
+        pass
+
+    def write(self, raw):
+        time.sleep(raw.delay)
+        if raw.status is None:
+            return
+        is_text = isinstance(raw.body, str)
+        data = (raw.body if is_text else json.dumps(raw.body)).encode()
+        kind = "text/event-stream" if is_text else "application/json"
+        with contextlib.suppress(ConnectionError):
+            self.send_response(raw.status)
+            for header in (
+                {"Content-Type": kind, "Content-Length": len(data)} | raw.headers
+            ).items():
+                self.send_header(*header)
+            self.end_headers()
+            self.wfile.write(data)
+
+    def do_GET(self):
+        ollama = [{"name": "summarizer:latest", "model": "summarizer:latest"}]
+        listed = {"data": [{"id": name, "object": "model"} for name in MODELS]}
+        self.write(Raw(200, listed | {"models": ollama * self.path.endswith("/tags")}))
+
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        headers = {name.lower(): value for name, value in self.headers.items()}
+        self.write(self.server.gateway.answer(Request(self.path, headers, body)))

@@ -1,0 +1,153 @@
+"""Short ways to write a chat and to send it through the filter."""
+
+import asyncio
+import copy
+import html
+import json
+import re
+from pathlib import Path
+
+from harness.provider import refusal, written
+from harness.workloads import call
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+VERSIONS = ["0.9.1", "0.11.0", "0.12.4"]
+TOOLS = [{"type": "function", "function": {"name": "read_file"}}]
+IMAGE = {
+    "type": "image_url",
+    "image_url": {"url": "data:image/png;base64," + "QUJD" * 500_000},
+}
+IMAGES_TEXT = "Here are the images from the tool results above. Please analyze them."
+TOOL_IMAGES = {
+    "role": "user",
+    "content": [{"type": "text", "text": IMAGES_TEXT}, IMAGE],
+}
+
+
+def system(text="Be brief."):
+    return {"role": "system", "content": text}
+
+
+def user(content="Go on."):
+    return {"role": "user", "content": content}
+
+
+def reply(content="Done.", *calls, **extra):
+    called = {"tool_calls": list(calls)} if calls else {}
+    return {"role": "assistant", "content": content} | called | extra
+
+
+def result(key, content):
+    return {"role": "tool", "tool_call_id": key, "content": content}
+
+
+def used(content, name="read_file", /, key="c1", **arguments):
+    return [reply("", call(name, arguments, key)), result(key, content)]
+
+
+def block(content, name="read_file", **arguments):
+    sent, got = (
+        html.escape(json.dumps(text)) for text in (json.dumps(arguments), content)
+    )
+    head = f'<details type="tool_calls" done="true" id="c" name="{name}" arguments="{sent}">'
+    return f"{head}\n<summary>Tool Executed</summary>\n{got}\n</details>"
+
+
+def talk(turns, words=3, start=0):
+    pairs = (
+        (user(f"MARK-{n:04} question"), reply(f"answer {n}" + " word" * words))
+        for n in range(start, start + turns)
+    )
+    return [message for pair in pairs for message in pair]
+
+
+def text(messages):
+    return "\n".join(map(written, messages))
+
+
+def marks(messages):
+    return sorted({int(number) for number in re.findall(r"MARK-(\d+)", text(messages))})
+
+
+def refs(messages):
+    return re.findall(r"ref=(\w+)", text(messages))
+
+
+async def inlet(subject, messages, model="chat", **body):
+    """What goes out is checked to be valid, and what came in to be unchanged."""
+    body |= {"model": model, "messages": messages}
+    before = copy.deepcopy(body)
+    out = await subject.inlet(body)
+    assert body == before
+    assert {**out, "messages": None} == {**before, "messages": None}
+    assert refusal(out["messages"]) is None
+    return out["messages"]
+
+
+class Session:
+    """One reply, driven through the hooks as a host with the `request` hook drives them."""
+
+    def __init__(
+        self, subject, chat_id="chat-1", user_id="user-1", model=None, **metadata
+    ):
+        self.subject, self.events, self.model = subject, [], model or {}
+        self.metadata = {
+            "chat_id": chat_id,
+            "message_id": "m",
+            "tools": {"read_file": {}},
+        }
+        self.metadata |= metadata
+        self.who = {"__user__": {"id": user_id}, "__metadata__": self.metadata}
+
+    async def emit(self, event):
+        self.events.append(event)
+
+    async def request(self, messages, **body):
+        body = {
+            "model": "chat",
+            "stream": True,
+            "tools": TOOLS,
+            "messages": messages,
+        } | body
+        extra = {"__event_emitter__": self.emit, "__model__": self.model}
+        self.body = await self.subject.request(body, **self.who, **extra)
+        assert refusal(self.body["messages"]) is None
+        return self.body["messages"]
+
+    async def end(self, answer="Done."):
+        await self.subject.outlet({"messages": [reply(answer)]}, **self.who)
+        await settled(self.subject)
+
+    async def recall(self, **arguments):
+        return await self.metadata["tools"]["recall_context"]["callable"](**arguments)
+
+    async def read(self, ref):
+        """Every page of a ref, joined."""
+        pages, offset = [], 0
+        while offset is not None:
+            header, _, page = (await self.recall(ref=ref, offset=offset)).partition(
+                "\n"
+            )
+            assert "characters" in header, header
+            more = re.search(r"offset=(\d+)\]$", header)
+            pages.append(page)
+            offset = int(more[1]) if more else None
+        return "".join(pages)
+
+    @property
+    def statuses(self):
+        return [
+            event["data"]["description"]
+            for event in self.events
+            if event["type"] == "status"
+        ]
+
+
+async def settled(subject):
+    """Waits for the filter's background work."""
+    await asyncio.sleep(0)
+    while tasks := [
+        *subject._endings,
+        *(job.task for job in subject._jobs.jobs.values()),
+    ]:
+        await asyncio.wait(tasks)

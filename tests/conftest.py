@@ -1,0 +1,56 @@
+"""The filter under test is the built file, loaded as the host loads it."""
+
+import logging
+
+import pytest
+from hypothesis import settings
+
+from harness import installs, plugin
+from harness.gateway import Gateway
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=150
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def cf():
+    installs.use_vocabulary()
+    module = plugin.load()
+    module.VOCABULARY.load().join()
+    assert module.VOCABULARY.encoding
+    return module
+
+
+@pytest.fixture(scope="session")
+def running_gateway(cf):
+    with Gateway() as gateway:
+        yield gateway
+
+
+@pytest.fixture
+def gateway(running_gateway):
+    running_gateway.reset()
+    return running_gateway
+
+
+@pytest.fixture
+def make(cf, caplog):
+    """A filter with the given valves. An internal error fails the test that it hides in."""
+    caplog.set_level(logging.INFO, "context_filter")
+
+    def make(**valves):
+        subject = cf.Filter()
+        subject.valves = subject.Valves(**valves)
+        return subject
+
+    yield make
+    lines = [record.getMessage() for record in caplog.get_records("call")]
+    assert not [line for line in lines if "| internal_error |" in line]
+
+
+@pytest.fixture
+def summarizing(make, gateway):
+    base = {"summary_model": "summarizer", "summary_base_url": gateway.url}
+    return lambda **valves: make(**base | valves)

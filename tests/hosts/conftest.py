@@ -1,0 +1,52 @@
+"""One real host of each version at a time, shared by the tests and reset between them."""
+
+import pytest
+
+from harness.openwebui import NEWEST, Host
+from harness.workloads import Workload
+
+ALL = ["0.9.1", "0.11.0", "0.11.4", NEWEST]
+
+
+def pytest_collection_modifyitems(items):
+    """Runs a test only on the versions that its `on` mark names, grouped by version."""
+
+    def version(item):
+        return (
+            getattr(item, "callspec", None)
+            and item.callspec.params.get("started")
+            or ""
+        )
+
+    def wanted(item):
+        mark = item.get_closest_marker("on")
+        return not mark or version(item) in mark.args
+
+    items[:] = sorted(filter(wanted, items), key=version)
+
+
+@pytest.fixture(scope="session", params=ALL)
+def started(request, running_gateway):
+    with Host(request.param, running_gateway) as host:
+        yield host
+
+
+@pytest.fixture
+def bare_host(started, gateway):
+    """A host with no function. An internal error in its log fails the test."""
+    for function in started.get("/api/v1/functions/"):
+        started.http.delete(f"/api/v1/functions/id/{function['id']}/delete")
+    started.set_connections()
+    started.set_model("chat")
+    started.set_tools(Workload())
+    logged = len(started.log.read_text())
+    started.new_log = lambda: started.log.read_text()[logged:]
+    yield started
+    assert "| internal_error |" not in started.new_log()
+
+
+@pytest.fixture
+def host(bare_host):
+    bare_host.add_function()
+    bare_host.set_valves(summary_model="summarizer")
+    return bare_host

@@ -1,0 +1,201 @@
+"""The command as a user gets it: from a wheel, outside the checkout."""
+
+import json
+import os
+import subprocess
+
+import pytest
+
+from harness import installs
+from harness.gateway import Raw
+from harness.openwebui import FUNCTION, NEWEST, Chat, Host, free_port
+from harness.plugin import FILE
+from tests.chats import talk
+
+
+@pytest.fixture(scope="session")
+def program(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    installs.uv("build", "--wheel", "--out-dir", folder, FILE.parent)
+    installs.environment(folder / "venv", *folder.glob("*.whl"))
+    return folder / "venv" / "bin" / "context-filter"
+
+
+@pytest.fixture
+def command(program, tmp_path):
+    def command(host, name, *options, key=None, url=None):
+        env = os.environ | {"OPENWEBUI_API_KEY": key or host.token}
+        line = [program, name, "--url", url or host.url, *options]
+        return subprocess.run(
+            line, env=env, cwd=tmp_path, capture_output=True, text=True
+        )
+
+    return command
+
+
+def failures(result):
+    report = json.loads(result.stdout)
+    assert result.returncode == (not report["ok"])
+    return {
+        check["name"]: check["detail"] for check in report["checks"] if not check["ok"]
+    }
+
+
+def test_the_command_runs_from_a_wheel_and_from_a_git_url(cf, program, tmp_path):
+    installs.environment(tmp_path / "venv", f"git+{FILE.parent.as_uri()}")
+    for installed in (program, tmp_path / "venv" / "bin" / "context-filter"):
+        assert "Sample" in subprocess.check_output(
+            [installed, "replay"], cwd=tmp_path, text=True
+        )
+
+
+def test_doctor_fails_install_succeeds_twice_and_doctor_passes(
+    bare_host, gateway, command
+):
+    host = bare_host
+    key = host.post("/api/v1/auths/api_key")["api_key"]
+    assert list(failures(command(host, "doctor", "--json", key=key))) == ["installed"]
+    options = [
+        "--model",
+        "chat",
+        "--model",
+        "claude-chat",
+        "--set",
+        "summary_model=summarizer",
+    ]
+    assert command(host, "install", *options, key=key).returncode == 0
+    state = host.get(FUNCTION), host.get("/api/v1/models/model?id=chat")
+    assert command(host, "install", *options, key=key).stdout == "Nothing to change.\n"
+    assert state == (host.get(FUNCTION), host.get("/api/v1/models/model?id=chat"))
+    assert state[0]["content"] == FILE.read_text(encoding="utf-8")
+
+    chats = host.get("/api/v1/chats/list")
+    report = command(host, "doctor", key=key)
+    assert report.returncode == 0, report.stdout
+    assert "answered over chat_completions" in report.stdout
+    assert "chat: 128,000 tokens from context_window" in report.stdout
+    assert (len(gateway.summaries), gateway.chats, host.get("/api/v1/chats/list")) == (
+        1,
+        [],
+        chats,
+    )
+    assert "SUMMARY" in Chat(host, history=talk(11)).send("Go on.").text
+
+    gateway.faults.append(Raw(401))
+    assert (
+        "refused the key" in failures(command(host, "doctor", "--json"))["summarizer"]
+    )
+    host.post(f"{FUNCTION}/toggle")
+    assert failures(command(host, "doctor", "--json")) == {
+        "active": "the function is inactive"
+    }
+
+
+def test_an_upgrade_keeps_the_valves_and_all_of_a_models_settings(bare_host, command):
+    host = bare_host
+    host.add_function(FILE.read_text(encoding="utf-8") + "\nOLD = 1\n")
+    host.post(f"{FUNCTION}/toggle/global")
+    host.set_valves(freeze_turns=2, summary_api_key="kept")
+    grant = {"principal_type": "user", "principal_id": "*", "permission": "read"}
+    meta = {"filterIds": ["other"], "description": "Mine"}
+    form = {
+        "id": "a/b",
+        "name": "B",
+        "base_model_id": "chat",
+        "meta": meta,
+        "params": {"seed": 1},
+    }
+    host.post("/api/v1/models/create", form | {"access_grants": [grant]})
+    assert "current" in failures(command(host, "doctor", "--json"))
+    assert (
+        command(host, "install", "--model", "a/b", "--set", "recall=Never").returncode
+        == 0
+    )
+    assert host.get(f"{FUNCTION}/valves") == {
+        "freeze_turns": 2,
+        "summary_api_key": "kept",
+        "recall": "never",
+    }
+    model = host.get("/api/v1/models/model?id=a/b")
+    assert (model["meta"]["filterIds"], model["meta"]["description"]) == (
+        ["other", "context_filter"],
+        "Mine",
+    )
+    assert (model["params"], model["base_model_id"]) == ({"seed": 1}, "chat")
+    assert [grant.items() <= kept.items() for kept in model["access_grants"]] == [True]
+    assert not failures(command(host, "doctor", "--json"))
+
+
+@pytest.mark.on("0.11.0", NEWEST)
+def test_doctor_names_bad_valves_and_rivals(host, command):
+    host.set_valves(model_windows="chat")
+    host.add_function("class Filter:\n    pass\n", "context_compression")
+    config = host.get("/api/v1/chats/config")
+    host.post("/api/v1/chats/config", config | {"ENABLE_CONTEXT_COMPACTION": True})
+    found = failures(command(host, "doctor", "--json"))
+    host.post("/api/v1/chats/config", config)
+    assert "model_windows line 1" in found["valves"]
+    assert (
+        found["alone"]
+        == "also running: the filter context_compression, the built-in context compaction"
+    )
+
+
+def test_doctor_names_a_dead_proxy_in_the_hosts_environment(host, gateway, command):
+    # The host reaches its own connection as 127.0.0.1, which is exempt from the proxy.
+    env = {"http_proxy": f"http://127.0.0.1:{free_port()}", "no_proxy": "127.0.0.1"}
+    with Host(host.version, gateway, **env) as proxied:
+        address = gateway.url.replace("127.0.0.1", "localhost")
+        settings = [
+            "--set",
+            "summary_model=summarizer",
+            "--set",
+            f"summary_base_url={address}",
+        ]
+        assert command(proxied, "install", "--global", *settings).returncode == 0
+        assert "proxy" in failures(command(proxied, "doctor", "--json"))["summarizer"]
+
+
+@pytest.mark.on(NEWEST)
+def test_mistakes_get_one_sentence_and_change_nothing(bare_host, gateway, command):
+    host = bare_host
+    account = {
+        "name": "User",
+        "email": "user@example.com",
+        "password": "only-for-tests-2",
+        "role": "user",
+    }
+    token = host.post("/api/v1/auths/add", account)["token"]
+    for options, where, words in [
+        (["--model", "chta"], {}, "nearest is 'chat'"),
+        (
+            ["--global", "--set", "summary_model=sumarizer"],
+            {},
+            "nearest is 'summarizer'",
+        ),
+        (["--global", "--set", "recal=auto"], {}, "nearest is 'recall'"),
+        (["--global", "--set", "recall=maybe"], {}, "'always'"),
+        ([], {}, "--model ID or --global"),
+        (["--global"], {"key": "wrong"}, "refused the key"),
+        (["--global"], {"key": token}, "not an admin's"),
+        (["--global"], {"url": gateway.root}, "not Open WebUI"),
+        (["--global"], {"url": f"http://127.0.0.1:{free_port()}"}, "No answer"),
+    ]:
+        result = command(host, "install", *options, **where)
+        (line,) = result.stderr.splitlines()
+        assert (result.returncode, words in line) == (1, True), line
+    assert host.get("/api/v1/functions/") == []
+
+    host.add_function()
+    host.set_valves(summary_model="summarizer")
+    grant = {"principal_type": "user", "principal_id": "*", "permission": "read"}
+    host.post(
+        "/api/v1/models/model/access/update", {"id": "chat", "access_grants": [grant]}
+    )
+    probe = {"model": "chat", "messages": talk(1)[:1], "context_filter_probe": ["chat"]}
+    host.http.post(
+        "/api/chat/completions",
+        json=probe,
+        headers={"Authorization": f"Bearer {token}"},
+    )
+    assert (len(gateway.chats), gateway.summaries) == (1, [])

@@ -1,0 +1,243 @@
+import json
+import re
+
+import pytest
+
+from harness.provider import request_tokens
+from harness.workloads import call, reading, source_code
+from tests.chats import (
+    IMAGE,
+    TOOL_IMAGES,
+    TOOLS,
+    Session,
+    inlet,
+    marks,
+    refs,
+    reply,
+    result,
+    system,
+    talk,
+    text,
+    used,
+    user,
+)
+
+HUGE = source_code(0, 700_000)
+PARALLEL = [
+    reply("", *(call("read_file", {"n": n}, f"p{n}") for n in range(40))),
+    *(result(f"p{n}", source_code(n * 20_000, 20_000)) for n in range(40)),
+]
+CASES = {
+    "200 calls": reading([[8000] * 200]).messages()[1:-1],
+    "one huge result": used(HUGE),
+    "a huge Chinese result": used("这是一个很长的结果，包含许多文字。" * 40_000),
+    "parallel results": PARALLEL,
+    "huge arguments": used("ok", "write", content=HUGE),
+    "many large arguments": [
+        m for n in range(60) for m in used("ok", key=f"w{n}", content=HUGE[:12_000])
+    ],
+    "many images": [
+        m for n in range(100) for m in [*used("shot", key=f"s{n}"), TOOL_IMAGES]
+    ],
+    "a huge continued reply": [reply(HUGE)],
+}
+
+
+def calls_in(messages):
+    return [made for message in messages for made in message.get("tool_calls", [])]
+
+
+@pytest.mark.parametrize("window", [8000, 128_000])
+@pytest.mark.parametrize("case", CASES)
+async def test_a_running_turn_of_any_shape_fits(make, case, window):
+    session = Session(make(context_window=window))
+    sent = await session.request([system(), *talk(2), user("now"), *CASES[case]])
+    images = json.dumps(sent).count('"type": "image_url"')
+    assert request_tokens(session.body) + 1600 * images < window * 0.88
+    assert sent[:5] == [system(), *talk(2)]
+    assert sent[5]["content"].startswith("now")
+    assert all(made in calls_in(CASES[case]) for made in calls_in(sent))
+    assert refs(sent)
+    for ref in refs(sent)[:5]:
+        assert "; characters 0-" in await session.recall(ref=ref)
+
+
+async def test_a_request_that_fits_is_not_touched(make):
+    came = [system(), *talk(3), user(), *used(source_code(0, 400_000))]
+    assert 85_000 < request_tokens({"messages": came}) < 105_000
+    assert await inlet(make(), came) == came
+
+
+async def test_a_huge_result_keeps_its_head_and_tail_and_the_marker_reads_the_middle(
+    make,
+):
+    session = Session(make(context_window=16_000))
+    cut = (await session.request([user(), *used(HUGE)]))[-1]["content"]
+    head, rest = re.split(r"\n\[\d+ characters left out.*\]\n", cut)
+    assert HUGE.startswith(head)
+    assert HUGE.endswith(rest)
+    assert await session.read(refs([user(cut)])[0]) == HUGE
+
+
+@pytest.mark.parametrize(("window", "most_steps"), [(128_000, 7), (32_000, 32)])
+async def test_later_rounds_repeat_a_cut_exactly(make, window, most_steps):
+    session, loop = (
+        Session(make(context_window=window)),
+        reading([[8000] * 200]).messages()[:-1],
+    )
+    previous, steps = [], 0
+    for end in range(1, len(loop) + 1, 2):
+        sent = await session.request([*talk(3), *loop[:end]])
+        assert sent[-1] == loop[end - 1]
+        steps += sent[: len(previous)] != previous
+        previous = sent
+    assert 0 < steps <= most_steps
+    assert len(session.statuses) == 1
+
+
+async def test_the_newest_result_stays_whole_where_the_host_merges_rounds(make):
+    session, loop = (
+        Session(make(context_window=16_000)),
+        reading([[8000] * 120]).messages()[1:-1],
+    )
+    for end in range(2, len(loop) + 1, 2):
+        merged = [user(), reply("", *calls_in(loop[:end])), *loop[1:end:2]]
+        assert (await session.request(merged))[-1] == merged[-1]
+        assert request_tokens(session.body) < 14_000
+
+
+async def test_old_history_goes_before_the_running_turns_results(make):
+    loop = [user("now"), *used("word " * 5000)]
+    sent = await inlet(make(context_window=16_000), [*talk(10, 1000), *loop])
+    assert sent[-3:] == loop
+    assert 0 < marks(sent)[0] < marks(sent)[-1] == 9
+    assert "left out" in sent[0]["content"]
+
+
+async def test_history_is_dropped_in_steps_as_a_chat_grows(make):
+    subject = make(context_window=8000, max_recent_turns=100)
+    firsts = [
+        marks(await inlet(subject, [*talk(n, 400), user()]))[0] for n in range(1, 41)
+    ]
+    assert firsts == sorted(firsts)
+    assert 1 < len(set(firsts)) <= 8
+
+
+async def test_a_huge_old_question_loses_its_middle_not_its_neighbours(make):
+    sent = await inlet(
+        make(),
+        [*talk(2), user(f"start {HUGE} end"), reply(), *talk(1, start=2), user()],
+    )
+    assert marks(sent) == [0, 1, 2]
+    assert sent[4]["content"].startswith("start")
+    assert sent[4]["content"].endswith("end")
+    assert "ref=" not in sent[4]["content"].partition("left out to fit")[2][:40]
+
+
+async def test_the_bulk_in_the_newest_finished_turn_is_counted_and_stored_usage_is_not(
+    make,
+):
+    heavy = reading([[130_000] * 34]).messages()
+    assert (
+        request_tokens(
+            {"messages": await inlet(make(keep_tool_turns=1), [*heavy, user()])}
+        )
+        < 110_000
+    )
+    came = [user(), reply(usage={"input_tokens": 10**7}), user()]
+    assert await inlet(make(), came) == [user(), reply(), user()]
+
+
+async def test_an_image_is_not_counted_as_text(make):
+    came = [*talk(2), user([{"type": "text", "text": "look"}, IMAGE])]
+    assert await inlet(make(context_window=8000), came) == came
+
+
+@pytest.mark.parametrize(
+    ("body", "metadata", "model"),
+    [
+        (
+            {
+                "tools": [
+                    *TOOLS,
+                    {"function": {"name": "x", "description": "word " * 15_000}},
+                ]
+            },
+            {},
+            {},
+        ),
+        ({"max_tokens": 16_000}, {}, {}),
+        ({}, {"base_system_prompt": "word " * 15_000}, {}),
+        ({}, {}, {"info": {"params": {"system": "word " * 15_000}}}),
+        ({"model": "claude-opus-4-7"}, {}, {}),
+    ],
+)
+async def test_tools_reply_room_the_models_prompt_and_its_tokenizer_are_counted(
+    make, body, metadata, model
+):
+    came, subject = [*talk(20, 1000), user()], make(context_window=32_000)
+    assert await Session(subject).request(came) == came
+    assert (
+        marks(await Session(subject, model=model, **metadata).request(came, **body))[0]
+        > 0
+    )
+
+
+@pytest.mark.parametrize(
+    ("model", "signed"),
+    [("claude-sonnet-4-5", True), ("gemini-3", True), ("claude-opus-5-5", False)],
+)
+async def test_the_open_round_keeps_the_reasoning_that_its_provider_needs(
+    make, model, signed
+):
+    details = [{"format": "anthropic-claude-v1", "signature": "s"}]
+    loop = reading([[8000] * 60]).messages()[:-1]
+    loop[1::2] = [
+        m | {"reasoning_details": details, "reasoning_content": "why"}
+        for m in loop[1::2]
+    ]
+    sent = await inlet(make(context_window=16_000), loop, model)
+    for kept, came in ((sent[1], loop[1]), (sent[-2], loop[-2])):
+        assert kept == {
+            key: came[key] for key in came if signed or key != "reasoning_details"
+        }
+
+
+async def test_a_message_too_large_by_itself_is_sent_whole_and_the_user_is_told(make):
+    session = Session(make(context_window=8000, show_status=False))
+    sent = await session.request([system(), *talk(3), user(HUGE)])
+    assert (sent[0], sent[-1]) == (system(), user(HUGE))
+    assert session.statuses == [
+        "Too large for the 8.0k window (assumed: context_window): "
+        "shorten your message, the system prompt or the tools."
+    ]
+
+
+async def test_a_message_that_nearly_fills_the_window_is_sent_alone(make):
+    question = user("word " * 7000)
+    sent = await inlet(make(context_window=8000), [*talk(3, 500), question])
+    assert (sent[-1], marks(sent)) == (question, [])
+
+
+async def test_nothing_points_to_recall_where_it_is_absent(make):
+    came = [
+        *reading([[100]] * 25).messages(),
+        user(),
+        *CASES["200 calls"],
+        *used("word " * 99_000),
+    ]
+    sent = text(await inlet(make(context_window=8000), came))
+    assert "left out" in sent
+    assert "ref=" not in sent
+    assert "recall" not in sent
+
+
+async def test_a_request_past_the_size_limit_is_only_stripped_and_the_user_is_told(
+    summarizing, gateway
+):
+    session = Session(summarizing())
+    sent = await session.request([*talk(50_001), user()])
+    assert marks(sent)[0] == 49_990
+    assert not gateway.summaries
+    assert session.body["tools"] == TOOLS
+    assert "past the size limit" in session.statuses[0]

@@ -1,0 +1,179 @@
+import ssl
+
+import httpx
+import pytest
+
+from harness.gateway import Raw, completion, stream
+from harness.openwebui import GATEWAY_KEY, free_port
+from tests.answers import GOOD, OVERFLOWS, PASSING, USABLE, USELESS, ok
+from tests.chats import Session, inlet, marks, reply, talk, text, user
+
+DUE = [*talk(11), user()]
+ITEM = {"type": "message", "content": [{"type": "output_text", "text": GOOD}]}
+EMPTY_END = {"type": "response.completed", "response": {"output": []}}
+ITEM_DONE = {"type": "response.output_item.done", "item": ITEM}
+
+
+def summary_in(messages):
+    return "\n".join(messages[0]["content"].splitlines()[2:-3])
+
+
+@pytest.mark.parametrize("server", OVERFLOWS)
+async def test_after_each_kind_of_overflow_the_pieces_are_smaller(
+    summarizing, gateway, server
+):
+    answer, window = OVERFLOWS[server]
+    gateway.faults.append(answer)
+    sent = await inlet(summarizing(), [*talk(11, 1500), user()])
+    first, *later = gateway.summaries
+    assert marks(sent) == list(range(11))
+    assert "SUMMARY" in text(sent)
+    assert all(
+        r.tokens + r.body["max_tokens"] <= (window or first.tokens * 0.75)
+        for r in later
+    )
+    assert len(later) <= 8
+
+
+async def test_a_tokenizer_that_is_better_at_russian_is_not_taken_for_truncation(
+    summarizing, gateway
+):
+    said = (
+        "Мы договорились перенести выпуск на пятницу, когда миграция будет проверена. "
+        * 40
+    )
+    gateway.faults.append(
+        Raw(200, completion(GOOD, prompt_tokens=int(6 * len(said) / 4.5)))
+    )
+    assert (
+        summary_in(await inlet(summarizing(), [user(), reply(said)] * 11 + [user()]))
+        == GOOD
+    )
+
+
+@pytest.mark.parametrize("kind", USABLE)
+async def test_a_good_summary_is_taken_out_of_its_wrapping(summarizing, gateway, kind):
+    gateway.faults.append(USABLE[kind])
+    assert summary_in(await inlet(summarizing(), DUE)) == GOOD
+
+
+@pytest.mark.parametrize(
+    "said",
+    [
+        "They strip <think>x</think> tags.",
+        "It ends at `</think>`.",
+        "The </think> tag leaked.",
+    ],
+)
+async def test_a_summary_that_quotes_think_tags_stays_whole(summarizing, gateway, said):
+    gateway.faults.append(ok(said))
+    assert summary_in(await inlet(summarizing(), DUE)) == said
+
+
+@pytest.mark.parametrize("kind", PASSING)
+async def test_a_passing_failure_is_retried_at_full_size(summarizing, gateway, kind):
+    gateway.faults.append(PASSING[kind])
+    assert "SUMMARY" in text(await inlet(summarizing(), DUE))
+    first, second = gateway.summaries
+    assert first.messages == second.messages
+
+
+async def test_the_name_of_the_output_cap_is_remembered(summarizing, gateway):
+    gateway.faults.append(PASSING["output cap"])
+    subject = summarizing()
+    for turns in (11, 17):
+        await inlet(subject, [*talk(turns), user()])
+    assert ["max_completion_tokens" in r.body for r in gateway.summaries] == [
+        False,
+        True,
+        True,
+    ]
+
+
+@pytest.mark.parametrize("kind", USELESS)
+async def test_a_useless_answer_means_phase_one_and_a_named_reason(
+    summarizing, gateway, caplog, kind
+):
+    answer, reason = USELESS[kind]
+    gateway.faults.extend([answer] * 9)
+    session = Session(summarizing(summary_api_key=GATEWAY_KEY))
+    assert await session.request(DUE) == DUE
+    assert f"compress_failed | reason={reason} " in caplog.text
+    assert len(gateway.summaries) <= 3
+    assert {r.headers["authorization"] for r in gateway.summaries} == {
+        f"Bearer {GATEWAY_KEY}"
+    }
+    told = caplog.text + session.statuses[0]
+    assert GATEWAY_KEY not in told
+    assert "MARK" not in told
+
+
+@pytest.mark.parametrize(
+    ("answer", "summary"),
+    [
+        (
+            {
+                "status": "completed",
+                "error": None,
+                "output": [{"type": "reasoning"}, ITEM],
+            },
+            GOOD,
+        ),
+        (stream(ITEM_DONE, EMPTY_END), GOOD),
+        (
+            stream({"type": "response.output_text.delta", "delta": GOOD}, EMPTY_END),
+            GOOD,
+        ),
+        (stream(ITEM_DONE), ""),
+        (stream(ITEM_DONE, {"type": "response.failed", "response": {}}), ""),
+        ({"status": "incomplete", "output": [ITEM]}, ""),
+        (completion(GOOD), ""),
+    ],
+    ids=range(7),
+)
+async def test_the_responses_protocol_is_read_and_never_swapped(
+    summarizing, gateway, caplog, answer, summary
+):
+    gateway.faults.extend([Raw(200, answer)] * 3)
+    sent = await inlet(summarizing(summary_base_url=f"{gateway.url}/responses/"), DUE)
+    assert summary_in(sent) == summary
+    assert {request.path for request in gateway.summaries} == {"/v1/responses"}
+    assert not summary or "summary_call | protocol=responses" in caplog.text
+
+
+async def test_a_hanging_call_ends(cf, summarizing, gateway, caplog, monkeypatch):
+    monkeypatch.setattr(cf, "CALL_SECONDS", 0.2)
+    gateway.faults.append(Raw(200, delay=2))
+    session = Session(subject := summarizing(summary_timeout_seconds=0))
+    assert await session.request(DUE) == DUE
+    await session.end()
+    assert caplog.text.count("compress_failed | reason=timeout") == 2
+    assert not subject._jobs.jobs
+
+
+async def test_a_password_in_the_address_is_sent_but_not_logged(
+    summarizing, gateway, caplog
+):
+    caplog.set_level("INFO")
+    await inlet(
+        summarizing(summary_base_url=gateway.url.replace("//", "//me:hunter2@")), DUE
+    )
+    assert gateway.summaries[0].headers["authorization"] == "Basic bWU6aHVudGVyMg=="
+    assert "HTTP Request" in caplog.text
+    assert "hunter2" not in caplog.text
+
+
+async def test_a_dead_proxy_is_named(summarizing, caplog, monkeypatch):
+    monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{free_port()}")
+    monkeypatch.setenv("no_proxy", "")
+    assert await inlet(summarizing(), DUE) == DUE
+    assert "reason=proxy_failed" in caplog.text
+
+
+async def test_an_untrusted_certificate_is_named(summarizing, caplog, respx_mock):
+    failure = httpx.ConnectError(str(ssl.SSLError("[SSL: CERTIFICATE_VERIFY_FAILED]")))
+    respx_mock.post("https://localhost/v1/chat/completions").mock(side_effect=failure)
+    assert (
+        await inlet(summarizing(summary_base_url="https://localhost/v1/"), DUE) == DUE
+    )
+    assert "reason=tls_failed" in caplog.text
