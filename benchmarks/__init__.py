@@ -1,0 +1,1 @@
+"""What the filter saves and what it takes: ./run bench --help"""

@@ -1,0 +1,206 @@
+"""Time in the filter as a ratio to json.loads of the same request, in the same run."""
+
+import asyncio
+import html
+import json
+import logging
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import timeit
+import tracemalloc
+from pathlib import Path
+
+from harness.plugin import load
+from harness.provider import request_tokens
+from harness.workloads import HEAVY_TURN, reading
+
+TURNS = 54  # of HEAVY_TURN: 1.67M tokens
+NEXT = {"role": "user", "content": "Go on."}
+TOOLS = [{"type": "function", "function": {"name": "read_file"}}]
+QUERIES = [
+    "thread lock timeout",
+    "decimal rounding context",
+    "self return None",
+    "_tzinfo_class",
+]
+
+
+def as_blocks(messages):
+    """The same history as Open WebUI 0.9 writes it into a reply's text."""
+    out = []
+    for message, following in zip(messages, [*messages[1:], None]):
+        text = message["content"]
+        if message["role"] == "user":
+            out += [message, {"role": "assistant", "content": ""}]
+        elif calls := message.get("tool_calls"):
+            function = calls[0]["function"]
+            arguments, result = (
+                html.escape(json.dumps(t))
+                for t in (function["arguments"], following["content"])
+            )
+            out[-1]["content"] += (
+                f'<details type="tool_calls" done="true" name="{function["name"]}" arguments='
+                f'"{arguments}">\n<summary>Tool Executed</summary>\n{result}\n</details>\n'
+            )
+        elif message["role"] == "assistant":
+            out[-1]["content"] += text
+    return out
+
+
+def wire(messages):
+    return json.dumps(
+        {"model": "chat", "stream": True, "tools": TOOLS, "messages": messages}
+    )
+
+
+def parsed(text):
+    """A body, and the best of three times to parse it: the strictest yardstick."""
+    return json.loads(text), min(
+        timeit.repeat(lambda: json.loads(text), number=1, repeat=3)
+    )
+
+
+async def timed(awaitable):
+    """Seconds taken, and the longest that the event loop was held meanwhile."""
+    stall, last = 0.0, time.perf_counter()
+
+    def tick():
+        nonlocal stall, last, timer
+        now = time.perf_counter()
+        stall, last = max(stall, now - last), now
+        timer = asyncio.get_running_loop().call_later(0.001, tick)
+
+    timer, started = asyncio.get_running_loop().call_later(0.001, tick), last
+    await awaitable
+    timer.cancel()
+    now = time.perf_counter()
+    return now - started, max(stall, now - last)
+
+
+class Bench:
+    def __init__(self):
+        self.module = load()
+        self.module.VOCABULARY.load().join()
+        self.module.LOGGER.setLevel(logging.INFO)
+        self.module.LOGGER.addHandler(logging.FileHandler(os.devnull))
+
+    def fresh(self, **valves):
+        """A filter that has counted nothing yet, and the metadata of a reply."""
+        self.module.VOCABULARY.counts.clear()
+        self.module.VOCABULARY.weights.clear()
+        subject = self.module.Filter()
+        subject.valves = subject.Valves(**valves)
+        return subject, {"chat_id": "c", "message_id": "m", "tools": {"read_file": {}}}
+
+    async def inlet(self, text, **valves):
+        subject, _ = self.fresh(**valves)
+        body, base = parsed(text)
+        return base, *await timed(subject.inlet(body))
+
+    async def late_round(self, before, text):
+        subject, metadata = self.fresh()
+        await subject.request(json.loads(before), __metadata__=metadata)
+        body, base = parsed(text)
+        return base, *await timed(subject.request(body, __metadata__=metadata))
+
+    async def recall(self, text, later):
+        subject, metadata = self.fresh()
+        body, base = parsed(text)
+        await subject.request(body, __metadata__=metadata)
+        search = metadata["tools"]["recall_context"]["callable"]
+        first = await timed(search(query="socket address family"))
+        rest = [await timed(search(query=query)) for query in QUERIES * later]
+        return base, *(max(rest) if later else first)
+
+
+def cases(bench, turns, rounds):
+    history = reading([HEAVY_TURN] * turns).messages()
+    tools, blocks = wire([*history, NEXT]), wire([*as_blocks(history), NEXT])
+    loop = reading([[8000] * rounds]).messages()[:-1]
+    before, late = wire(loop[:-2]), wire(loop)
+    return {
+        "inlet, tool messages": lambda: bench.inlet(tools),
+        "inlet, details blocks": lambda: bench.inlet(blocks),
+        "inlet, looking up a summary": lambda: bench.inlet(
+            tools, summary_model="summarizer"
+        ),
+        "request, last round of a loop": lambda: bench.late_round(before, late),
+        "recall, first search": lambda: bench.recall(tools, later=False),
+        "recall, slowest later search": lambda: bench.recall(tools, later=True),
+    }
+
+
+async def median(case, repeats):
+    return map(statistics.median, zip(*[await case() for _ in range(repeats)]))
+
+
+async def peak_bytes(case):
+    tracemalloc.start()
+    await case()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak
+
+
+def replay(chats, turns):
+    """Seconds and peak memory of the command, on a JSON Lines export."""
+    # The command reports its own peak: that of a child starts at its parent's.
+    program = (
+        "import atexit, re; from openwebui_context_filter.cli.main import app; atexit.register("
+        "lambda: print(re.search(r'VmHWM:\\s*(\\d+)', open('/proc/self/status').read())[1])); app()"
+    )
+    messages = reading([[6000, 2000]] * turns * chats).messages()
+    with tempfile.TemporaryDirectory() as folder:
+        export = Path(folder, "export.jsonl")
+        per_chat = len(messages) // chats
+        lines = (
+            json.dumps({"messages": messages[n : n + per_chat]})
+            for n in range(0, len(messages), per_chat)
+        )
+        export.write_text("\n".join(lines))
+        started = time.perf_counter()
+        command = [sys.executable, "-c", program, "replay", export]
+        out = subprocess.run(command, capture_output=True, check=True, text=True).stdout
+        return time.perf_counter() - started, int(out.split()[-1])
+
+
+async def measure(repeats):
+    bench = Bench()
+    size = request_tokens({"messages": reading([HEAVY_TURN] * TURNS).messages()})
+    print(f"History: {size:,} tokens. Loop: 200 rounds. Medians of {repeats} runs.")
+    large, tenfold, small = (
+        cases(bench, TURNS, 200),
+        cases(bench, 10 * TURNS, 2000),
+        cases(bench, 3, 3),
+    )
+    for name, case in large.items():
+        base, seconds, stall = await median(case, repeats)
+        _, more, _ = await median(tenfold[name], 3)
+        _, few, _ = await median(small[name], repeats)
+        yield {
+            "work": name,
+            "ms": round(1000 * seconds, 1),
+            "x json.loads": round(seconds / base, 2),
+            "stall x json.loads": round(stall / base, 2),
+            "10x input: time": round(more / seconds, 1),
+            "10x input: memory": round(
+                await peak_bytes(tenfold[name]) / await peak_bytes(case), 1
+            ),
+            "3 turns: ms": round(1000 * few, 2),
+        }
+    short = wire([*reading([[1500]] * 3).messages(), NEXT])
+    _, seconds, _ = await median(lambda: bench.inlet(short), 10 * repeats)
+    yield {"work": "inlet, three short turns", "ms": round(1000 * seconds, 2)}
+    seconds, memory = replay(10, 40)
+    for name, shape in (("more chats", (100, 40)), ("longer chats", (10, 400))):
+        more, more_memory = replay(*shape)
+        yield {
+            "work": f"replay, {name}",
+            "ms": round(1000 * seconds),
+            "10x input: time": round(more / seconds, 1),
+            "10x input: memory": round(more_memory / memory, 1),
+        }
