@@ -106,6 +106,16 @@ async def test_the_newest_result_stays_whole_where_the_host_merges_rounds(make):
         assert request_tokens(session.body) < 14_000
 
 
+async def test_a_parallel_round_is_not_split_where_an_id_is_used_again(make):
+    session, loop = Session(make(context_window=16_000)), [user()]
+    both = reply("", call("f", {}, "0"), call("g", {}, "1"))
+    parallel = [both, result("0", "a"), result("1", "b")]
+    for round_ in (used(HUGE, key="0"), parallel):
+        loop += round_
+        sent = await session.request(loop)
+    assert sent[-3:] == parallel
+
+
 async def test_old_history_goes_before_the_running_turns_results(make):
     loop = [user("now"), *used("word " * 5000)]
     sent = await inlet(make(context_window=16_000), [*talk(10, 1000), *loop])

@@ -174,6 +174,29 @@ async def test_broken_input_comes_out_valid_with_every_question(make, came, keep
     )
 
 
+async def test_a_running_turn_in_the_older_function_form_stays(make):
+    asked = reply(None, function_call={"name": "f", "arguments": "{}"})
+    turn = [user("q"), asked, {"role": "function", "name": "f", "content": "r"}]
+    sent = await make().inlet({"messages": [*turn, reply(), *turn]})
+    assert sent["messages"] == [user("q"), reply(), *turn]
+
+
+async def test_calls_that_share_an_id_keep_their_own_results(make):
+    calls = call("create", {}, "0"), call("todo", {}, "0"), call("open", {}, "0")
+    results = [result("0", f"id={n}") for n in (1, 2, 3)]
+    came = [user("q"), reply("", *calls), *results, reply(), user()]
+    sent = await inlet(make(keep_tools="todo"), came)
+    assert "create(-> id=1) open(-> id=3)" in sent[0]["content"]
+    assert sent[1:3] == [reply("", calls[1]), results[1]]
+
+
+async def test_a_call_through_the_hosts_tool_search_goes_by_its_real_name(make):
+    wrapped = used("r", "call_tool", tool_name="read", params='{"path": "p"}')
+    came = [user("q"), *wrapped, reply(), user()]
+    assert "<tools_run>read(p)<" in text(await inlet(make(), came))
+    assert await inlet(make(keep_tools="read"), came) == came
+
+
 async def test_a_cancelled_loop_keeps_its_question_and_gets_a_plain_sentence(make):
     sent = await inlet(
         make(tool_notes=False), [user("q"), *used("r"), TOOL_IMAGES, user()]

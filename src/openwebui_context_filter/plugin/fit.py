@@ -138,7 +138,7 @@ class Fitter:
         """The calls without their results: the form that models do not imitate."""
         messages, images = round_[:1], round_[-1]["role"] == "user"
         for message in round_[1:]:
-            if message["role"] == "tool":
+            if message["role"] != "user":
                 text = text_of(message)
                 stub = (
                     self.marker(text, "Result") if images or len(text) > 100 else text
@@ -185,7 +185,8 @@ class Fitter:
         for index, round_ in enumerate(rounds):
             stays = (kept.get(index) or [{}])[0].get("tool_calls") or []
             if stays is not (sent := round_[0].get("tool_calls") or []):
-                lost += [c for c, s in zip(calls_of(round_), sent) if s not in stays]
+                ids = set(map(id, stays))
+                lost += [c for c, s in zip(calls_of(round_), sent) if id(s) not in ids]
         left = mended(kept[index] for index in sorted(kept))
         if not lost:
             return left, ""

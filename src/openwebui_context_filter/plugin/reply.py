@@ -15,7 +15,17 @@ from .status import Status
 from .strip import History, status_pattern
 from .table import Scope
 from .tokens import approximate, billable, sampled
-from .turns import NO_QUESTION, Chat, Message, Turn, is_tool_images, parse, text_of
+from .turns import (
+    NO_QUESTION,
+    Chat,
+    Message,
+    StepEnd,
+    Turn,
+    is_tool_images,
+    parse,
+    step_end,
+    text_of,
+)
 from .valves import Valves, checked, globs, window_rules
 
 MOST_CHARACTERS, MOST_MESSAGES = 100_000_000, 100_000
@@ -39,7 +49,7 @@ class Reply:
         self.summarizing = bool(self.valves.summary_model and self.finished)
         self.heavy = self.oversize = False
         self.sent: list[Turn] = []  # the turns that the host builds later rounds on
-        self.step_ends: set[object] = set()  # the newest call of each request
+        self.step_ends: set[StepEnd] = set()
         self.last: tuple[Message, Chat, Shaper] | None = None
 
     async def filtered(self, body: Message, chat: Chat, final: bool) -> Message:
@@ -96,9 +106,7 @@ class Reply:
         if turns != self.history.turns:
             self.history = History(turns, self.history.valves, self.history.refs)
         self.recall.follow(chat.turns[known:])
-        rounds = chat.turns[-1].rounds
-        if rounds and (calls := rounds[-1][0].get("tool_calls")):
-            self.step_ends.add(calls[-1].get("id"))
+        self.step_ends.add(step_end(chat.turns[-1].rounds))
 
     def with_recall(self, body: Message) -> Message:
         choice = self.valves.recall

@@ -11,7 +11,17 @@ from .notes import lead_text
 from .strip import NO_TEXT, History, without_signatures
 from .table import Summary
 from .tokens import count, exceeds, size, surely_within
-from .turns import Chat, Message, Round, flat, framed, mended, text_of, unmerged
+from .turns import (
+    Chat,
+    Message,
+    Round,
+    StepEnd,
+    flat,
+    framed,
+    mended,
+    text_of,
+    unmerged,
+)
 
 LEAD_TOKENS = 80  # the summary's frame, and its carrier turn
 
@@ -40,7 +50,7 @@ class Shaper:
     system: str
     headroom: int
     named: dict[str, str] | None
-    step_ends: set[object]
+    step_ends: set[StepEnd]
 
     def shape(
         self, body: Message, chat: Chat, history: History, summary: Summary

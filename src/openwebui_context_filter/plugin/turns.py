@@ -1,6 +1,8 @@
 """A message list as turns and tool rounds, so that every cut falls on a legal edge."""
 
+import contextlib
 import hashlib
+import json
 import re
 import zlib
 from collections.abc import Iterable
@@ -12,6 +14,8 @@ from typing import Any, NamedTuple
 Message = dict[str, Any]
 # An assistant message, the results of its calls, then the images that they returned.
 Round = list[Message]
+# Where a request ended: how many calls its running turn had, and the id of the last.
+StepEnd = tuple[int, object]
 
 NO_QUESTION = {"role": "user", "content": "(The chat begins.)"}
 UNDERSTOOD = {"role": "assistant", "content": "Understood."}
@@ -107,10 +111,31 @@ def signature(call: Message) -> tuple[str, str]:
     return str(function.get("name") or "tool"), str(function.get("arguments") or "")
 
 
-def calls_of(round_: Round) -> list[Call]:
-    results = {message.get("tool_call_id"): text_of(message) for message in round_[1:]}
+def answered(round_: Round) -> list[tuple[Message, Message]]:
+    """Each call with its result, or with {}. Some providers use one id for many calls."""
+    results: dict[object, list[Message]] = {}
+    for message in round_[:0:-1]:
+        if message.get("role") == "tool":
+            results.setdefault(message.get("tool_call_id"), []).append(message)
     calls = round_[0].get("tool_calls") or ()
-    return [Call(*signature(call), results.get(call.get("id"), "")) for call in calls]
+    return [(call, (results.get(call.get("id")) or [{}]).pop()) for call in calls]
+
+
+def unwrapped(name: str, arguments: str) -> tuple[str, str]:
+    """With the host's tool search on, the real call is inside one to `call_tool`."""
+    if name == "call_tool":
+        with contextlib.suppress(ValueError, RecursionError):
+            match json.loads(arguments):
+                case {"tool_name": str(inner), "params": str(params)}:
+                    return inner, params
+    return name, arguments
+
+
+def calls_of(round_: Round) -> list[Call]:
+    return [
+        Call(*unwrapped(*signature(call)), text_of(result))
+        for call, result in answered(round_)
+    ]
 
 
 def with_calls(round_: Round, calls: list[Message]) -> Round:
@@ -119,12 +144,12 @@ def with_calls(round_: Round, calls: list[Message]) -> Round:
     if calls is first.get("tool_calls") and calls:
         if [call.get("id") for call in calls] == [m.get("tool_call_id") for m in rest]:
             return round_
-    waiting = [call.get("id") for call in calls]
-    answers: dict[Any, list[Message]] = {key: [] for key in waiting}
-    for message in rest:
-        if message.get("role") == "tool":
-            answers.get(message.get("tool_call_id"), []).append(message)
-    pairs = [(c, answers[key].pop(0)) for c, key in zip(calls, waiting) if answers[key]]
+    if rest and first.get("function_call"):  # the older form, which API clients send
+        return round_
+    wanted = set(map(id, calls))
+    pairs = [
+        (c, result) for c, result in answered(round_) if result and id(c) in wanted
+    ]
     if not pairs:
         plain = {key: value for key, value in first.items() if key != "tool_calls"}
         return [] if blank(text_of(first)) and not media_of(first) else [plain]
@@ -132,38 +157,50 @@ def with_calls(round_: Round, calls: list[Message]) -> Round:
     if whole and len(pairs) == len(rest):
         return round_
     images = [message for message in rest if whole and is_tool_images(message)]
-    kept, results = zip(*pairs)
-    return [first | {"tool_calls": list(kept)}, *results, *images]
+    return [*round_of(first, pairs), *images]
+
+
+def round_of(first: Message, pairs: list[tuple[Message, Message]]) -> Round:
+    calls, results = zip(*pairs)
+    return [first | {"tool_calls": list(calls)}, *results]
 
 
 def mended(rounds: Iterable[Round]) -> list[Round]:
     """Drops half pairs and empty messages, and joins neighbouring assistant messages."""
-    sound: list[Round] = []
-    for round_ in rounds:
-        round_ = round_ and with_calls(round_, round_[0].get("tool_calls") or [])
-        if round_ and sound and len(sound[-1]) == 1:
-            round_ = [framed(round_[0], text_of(sound.pop()[0])), *round_[1:]]
-        if round_:
-            sound.append(round_)
-    return sound
+    paired = (with_calls(r, r[0].get("tool_calls") or []) for r in rounds if r)
+    sound = list(filter(None, paired))
+    joined, said = [], []
+    for round_ in sound:
+        if len(round_) == 1 and round_ is not sound[-1]:
+            said.append(text_of(round_[0]))
+            continue
+        if said:
+            round_ = [framed(round_[0], "\n\n".join(filter(None, said))), *round_[1:]]
+        joined.append(round_)
+        said = []
+    return joined
 
 
-def unmerged(rounds: list[Round], ends: set[Any]) -> list[Round]:
+def step_end(rounds: list[Round]) -> StepEnd:
+    calls = flat(round_[0].get("tool_calls") or [] for round_ in rounds)
+    return len(calls), calls[-1].get("id") if calls else None
+
+
+def unmerged(rounds: list[Round], ends: set[StepEnd]) -> list[Round]:
     """Up to 0.11.4 the host joins calls with no text between them into one round. This
-    splits it again after each call whose id is in `ends`."""
-    steps = []
+    splits it again where an earlier request ended."""
+    steps, before = [], 0
     for round_ in rounds:
         first, calls = round_[0], round_[0].get("tool_calls") or []
-        edges = [n for n, call in enumerate(calls[:-1], 1) if call.get("id") in ends]
+        inner = enumerate(calls[:-1], 1)
+        edges = [n for n, call in inner if (before + n, call.get("id")) in ends]
+        before += len(calls)
         if not edges:
             steps.append(round_)
             continue
-        results = {message.get("tool_call_id"): message for message in round_[1:]}
+        pairs = answered(round_)
         for start, end in pairwise([0, *edges, len(calls)]):
-            own = calls[start:end]
-            steps.append(
-                [first | {"tool_calls": own}, *(results[c.get("id")] for c in own)]
-            )
+            steps.append(round_of(first, pairs[start:end]))
             first = {"role": "assistant", "content": ""}
         steps[-1] += filter(is_tool_images, round_[1 + len(calls) :])
     return steps
