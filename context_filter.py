@@ -707,9 +707,11 @@ FORGED_TAG = re.compile(
     r"|system|attached_files|details)\b)",
     re.IGNORECASE,
 )
-RESOURCE_KEY = re.compile(r"path|file|url|uri|dir|(?:^|_)id$", re.IGNORECASE)
+RESOURCE_KEY = re.compile(r"(?i:path|file|url|uri|dir|(?:^|_)ids?$)|[a-z]I[dD]s?$")
 SUBJECT_KEY = re.compile(r"query|command|cmd|pattern|name|title", re.IGNORECASE)
-SECRET_KEY = re.compile(r"passw|secret|token|api_?key|authorization", re.IGNORECASE)
+SECRET_KEY = re.compile(
+    r"passw|secret|token|api.?key|authorization|cookie", re.IGNORECASE
+)
 IDENTIFIER = re.compile(
     r"""\b(?P<key>(?:\w{1,30}_)?(?i:id|uuid|sha|number)|[a-z]{1,30}I[dD])["']?"""
     r"""(?: ?[:=] ?["']?| #?(?=\d))(?P<value>\w[\w.:-]{0,63})(?![\w.:-])"""
@@ -719,7 +721,13 @@ IDENTIFIER = re.compile(
     r"|\A(?=\S*\d)[\w-]{1,64}\Z",
     re.ASCII,
 )
-SHORT_RESULT, MOST_RESOURCES = 1000, 16
+# In a result of a line or two, an id needs no label: cus_9s6X1, 3f2a9c1, "ticket 4711".
+BARE_IDENTIFIER = re.compile(
+    r"(?<![\w./:,-])(?:(?=(?:[A-Za-z_-]{0,20}\d){3})[A-Za-z][\w-]{3,63}|[0-9a-f]{7,40}"
+    r"|\d{2,12}(?! \w+s\b))(?![\w/%-]|[.,:]\w)",
+    re.ASCII,
+)
+SHORT_RESULT, TERSE_RESULT, MOST_RESOURCES = 1000, 160, 16
 NOTE_CALLS, NOTE_TOOLS, NOTE_IDS, NOTE_CHARS = 40, 12, 8, 200
 
 
@@ -737,38 +745,45 @@ def quoted(text: str, most: int) -> str:
     return json.dumps(sendable(text), ensure_ascii=False).replace("<", "&lt;")
 
 
-def scalars(arguments: str) -> dict[str, str]:
-    with contextlib.suppress(ValueError, RecursionError, AttributeError):
-        return {
-            key: str(value)
-            for key, value in json.loads(arguments).items()
-            if isinstance(value, str | int)
-            and value != ""
-            and not SECRET_KEY.search(key)
-        }
-    return {}
+def scalars(arguments: str) -> list[tuple[str, str]]:
+    """The texts and numbers in a call's arguments, each with its key, the outer first."""
+    found: list[tuple[str, str]] = []
+    with contextlib.suppress(ValueError, RecursionError):
+        queue = [("", json.loads(arguments))]
+        for key, value in queue:
+            if SECRET_KEY.search(key):
+                continue
+            if isinstance(value, dict):
+                queue += value.items()
+            elif isinstance(value, list):
+                queue += [(key, item) for item in value[:MOST_RESOURCES]]
+            elif type(value) in (str, int) and value != "":
+                found.append((key, str(value)))
+    return found
 
 
 def subject(call: Call) -> str:
     """What the call was run on."""
     values = scalars(call.arguments)
     for pattern in (SUBJECT_KEY, RESOURCE_KEY):
-        for key, value in values.items():
+        for key, value in values:
             if pattern.search(key):
                 return value
-    return next(iter(values.values()), "")
+    return values[0][1] if values else ""
 
 
 def identifiers(result: str) -> list[str]:
     """Id-like values of a short result. Its prose would speak in the user's voice."""
     if len(result) > SHORT_RESULT:
         return []
-    found = (
+    found = [
         f"{match['key']}={match['value']}" if match["key"] else match[0]
         for match in IDENTIFIER.finditer(result.strip())
-        if match[0].count("_") + match[0].count("-") < 6
-    )
-    return list(dict.fromkeys(value.rstrip(".:") for value in found))[:3]
+    ]
+    if not found and len(result) <= TERSE_RESULT:
+        found = BARE_IDENTIFIER.findall(result)
+    no_sentence = (value for value in found if value.count("_") + value.count("-") < 6)
+    return list(dict.fromkeys(value.rstrip(".:") for value in no_sentence))[:3]
 
 
 def call_list(calls: list[Call]) -> str:
@@ -802,10 +817,11 @@ def resources(earlier: Iterable[str], calls: Iterable[Call]) -> tuple[str, ...]:
     """The files, addresses and ids that tools touched, the most recent last."""
     touched = list(earlier)
     for call in calls:
-        values = scalars(call.arguments).items()
+        values = scalars(call.arguments)
         named = (v for k, v in values if RESOURCE_KEY.search(k) and "\n" not in v)
         touched += [quoted(value, 160) for value in named]
-        touched += identifiers(call.result)
+        # Away from its call, a number with no label says nothing.
+        touched += [found for found in identifiers(call.result) if not found.isdigit()]
     latest: dict[str, str] = {}
     for entry in reversed(touched):
         latest.setdefault(re.sub(r"^\w+=", "", entry), entry)  # "id=7" repeats "7"
