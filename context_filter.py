@@ -523,6 +523,9 @@ OPENING = re.compile(
     r"``*+|~~~~*+|<(?:(?P<details>(?i:details)\b)"
     rf"|(?P<tag>think|thinking|code_interpreter|code_interpreter_output){TAG_REST})"
 )
+FENCE_LEAD = re.compile(r"[ \t>]*+(?:(?:[-*+]|\d+[.)])[ \t]++)*+")  # quotes, list items
+INDENT = re.compile(r"(?: {4}|\t)[ \t]*")
+UNINDENTED_LINE = re.compile(r"\n {0,3}\S")
 FENCED_END = re.compile(r"```\s*+(</details>)")
 ESCAPED_RESULT = re.compile(r"\s*+&quot;.*")
 BLOCK_TYPES = ("tool_calls", "reasoning", "code_interpreter")
@@ -615,9 +618,13 @@ class Scanner:
 
     def read(self, opening: re.Match[str]) -> Block | Sample | None:
         start, end = opening.span()
-        if opening["details"]:
-            return self.details(start) if start in self.tags else None
         before = self.text[max(0, start - 13) : start].rpartition("\n")[2]
+        if opening["details"]:
+            block = self.details(start) if start in self.tags else None
+            if block and INDENT.fullmatch(before):
+                if not UNINDENTED_LINE.search(self.text, start, block.end):
+                    return Sample(start, block.end)
+            return block
         if tag := opening["tag"]:
             if before or not (close := self.find(f"</{tag}>", end)):
                 return None
@@ -626,7 +633,7 @@ class Scanner:
             code, output = (None, body) if tag.endswith("output") else (body, None)
             return Block(self.text, start, close.end(), name, code, output, str.strip)
         bar, line = opening[0], self.text[end : end + 1000].partition("\n")[0]
-        if len(bar) >= 3 and not before.strip(" \t>") and "`" not in line:
+        if len(bar) >= 3 and FENCE_LEAD.fullmatch(before) and "`" not in line:
             closing = rf"\n[ \t>]*+{bar[0]}{{{min(len(bar), 12)},}}+[ \t\r]*+$"
             close = self.find(closing, end)
             return Sample(start, close.end()) if close else None

@@ -1,5 +1,6 @@
 import json
 import re
+import textwrap
 
 import pytest
 
@@ -91,6 +92,9 @@ async def test_every_form_of_block_goes_and_the_prose_around_it_stays(make, remo
         f"~~~\n{SAMPLE}\n~~~\n",
         f"````md\n```\n{SAMPLE}\n```\n````",
         f"1. So:\r\n   ```\r\n   {SAMPLE}\r\n   ```\r\n",
+        f"- ```html\n  {SAMPLE}\n  ```",
+        f"Like this:\n\n    {SAMPLE}\n\nDone.",
+        "So:\n\n" + textwrap.indent(block("r"), "\t"),
         f"Write `{SAMPLE}` for that.",
         "<details><summary>Tool results explained</summary>Mine.</details>",
         "<details open><summary>Spoiler</summary>\n\n    indented\n</details>\n\n\n",
@@ -105,6 +109,12 @@ async def test_an_unclosed_block_or_fence_does_not_swallow_or_shield_what_follow
     unclosed = f'x\n<details type="tool_calls">\ny\n{block("r")}z'
     assert await scrubbed(make(), unclosed) == "x\n\ny\n\nz"
     assert await scrubbed(make(), f"```\nx ` y\n{block('r')}") == "```\nx ` y"
+
+
+async def test_a_fence_in_a_list_or_a_stray_indent_shields_no_block(make):
+    before, after = "1. ```sh\n   ls\n   ```", "```\npwd\n```"
+    said = f"{before}\n    {block('r')}\n{after}"
+    assert await scrubbed(make(), said) == f"{before}\n\n{after}"
 
 
 async def test_status_lines_go_as_the_valve_lists_them(make):
