@@ -43,6 +43,7 @@ from collections.abc import (
     AsyncIterator,
     Awaitable,
     Callable,
+    Collection,
     Iterable,
     Iterator,
     Mapping,
@@ -1718,16 +1719,24 @@ def dig(data: Any, path: str) -> Any:
     return data
 
 
+def meant(typed: str, ids: Collection[str]) -> str:
+    """The id that `typed` differs from in letter case alone, if only one does."""
+    alike = [name for name in ids if name.lower() == typed.lower()]
+    return alike[0] if len(alike) == 1 else typed
+
+
 @dataclass
 class Model:
-    """`ids` are the model's own and its base's; `entry` is the base's in the model list."""
+    """`ids` are the model's own and its base's; `entry` is the base's in the model list.
+    `name` is what the model picker shows."""
 
     ids: list[str]
     entry: Message = field(default_factory=dict)
     params: Message = field(default_factory=dict)
+    name: str = ""
 
     def matches(self, pattern: re.Pattern[str]) -> bool:
-        return any(map(pattern.match, self.ids))
+        return any(map(pattern.match, [*self.ids, self.name]))
 
     def window(self, valves: Valves) -> Window:
         for pattern, tokens in window_rules(valves.model_windows)[0]:
@@ -2620,8 +2629,11 @@ class Caller:
 
         def find() -> Message:
             for name in ("MODELS", "OPENAI_MODELS", "OLLAMA_MODELS"):
+                models = getattr(state, name, {})
                 for key in (model_id, f"{model_id}:latest"):
-                    if entry := getattr(state, name, {}).get(key):
+                    if entry := models.get(key) or models.get(
+                        meant(key, models.keys())
+                    ):
                         return dict(entry)
             return {}
 
@@ -2630,7 +2642,7 @@ class Caller:
     async def described(self, model_id: str, entry: Message, body: Message) -> Model:
         """The model with its base's entry, and its parameters under the request's."""
         params = dig(entry, "info.params") or {}
-        base = dig(entry, "info.base_model_id")
+        base, label = dig(entry, "info.base_model_id"), str(entry.get("name") or "")
         if self.version and not self.metadata.get("direct"):
             with contextlib.suppress(Exception):
                 if base:
@@ -2644,7 +2656,11 @@ class Caller:
             key: value for key, value in body.items() if isinstance(value, int | str)
         }
         ids = [name for name in (model_id, base, dig(entry, "openai.id")) if name]
-        return Model(ids, entry, params | asked | (body.get("options") or {}))
+        return Model(ids, entry, params | asked | (body.get("options") or {}), label)
+
+    async def named(self, model_id: str) -> Model:
+        entry = await self.listed(model_id)
+        return await self.described(entry.get("id", model_id), entry, {})
 
     async def setting(self, key: str, old_name: str) -> Any:
         if (self.version or ()) >= (0, 10):
@@ -2694,7 +2710,7 @@ class Caller:
             return Endpoint(url, name, protocol, window, headers, verify)
         if not self.version:
             raise Skip("no_connection")
-        model = await self.described(name, await self.listed(name), {})
+        model = await self.named(name)
         entry = model.entry
         ollama = entry.get("owned_by") == "ollama"
         index = (
@@ -3512,10 +3528,7 @@ class ProbeReport(Exception):
 
 async def probe(caller: Caller, valves: Valves, model_ids: list[str]) -> ProbeReport:
     valves = checked(valves)[0]
-    windows = {}
-    for name in model_ids:
-        model = await caller.described(name, await caller.listed(name), {})
-        windows[name] = model.window(valves)
+    windows = {name: (await caller.named(name)).window(valves) for name in model_ids}
     report: Message = {"windows": windows}
     if valves.summary_model:
         report["summarizer"] = await trial(caller, valves)

@@ -231,6 +231,18 @@ async def test_without_a_call_phase_one_remains_and_the_log_says_why(
     assert not gateway.summaries
 
 
+async def test_a_model_is_kept_from_the_summarizer_by_its_shown_name_too(
+    summarizing, gateway
+):
+    subject = summarizing(no_summary_models="private helper")
+    await Session(subject, model={"name": "Private Helper"}).request(
+        [*talk(11), user()]
+    )
+    assert not gateway.summaries
+    await Session(subject, model={"name": "Helper"}).request([*talk(11), user()])
+    assert gateway.summaries
+
+
 async def test_a_failure_keeps_the_last_summary_shows_why_and_cools_down(
     summarizing, gateway
 ):

@@ -59,9 +59,9 @@ def test_doctor_fails_install_succeeds_twice_and_doctor_passes(
         "--model",
         "chat",
         "--model",
-        "claude-chat",
+        "Claude-Chat",
         "--set",
-        "summary_model=summarizer",
+        "summary_model=Summarizer",
     ]
     assert command(host, "install", *options, key=key).returncode == 0
     state = host.get(FUNCTION), host.get("/api/v1/models/model?id=chat")

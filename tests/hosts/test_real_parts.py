@@ -18,7 +18,7 @@ def test_two_workers_on_postgresql_share_one_summary_and_pay_once(gateway):
             one.set_model("chat")
             one.set_tools(Workload())
             one.add_function()
-            one.set_valves(summary_model="summarizer")
+            one.set_valves(summary_model="Summarizer")
             gateway.summarizer_seconds = 2
 
             # Two tabs of one chat, on two workers that both find no table.

@@ -4,6 +4,7 @@ import ast
 from collections.abc import Iterator
 
 from ..bundle import DESCRIPTION, bundle
+from ..plugin.models import meant
 from ..plugin.turns import Message
 from .common import Problem, unknown, with_settings
 from .server import FUNCTION, FUNCTION_ID, Server, filters_of
@@ -43,7 +44,8 @@ def install(
     is_new = summarizer != stored.get("summary_model") and not valves.get(
         "summary_base_url"
     )
-    for name in [*ids, summarizer] if summarizer and is_new else ids:
+    ids = [meant(name, models) for name in ids]
+    for name in [*ids, meant(summarizer, models)] if summarizer and is_new else ids:
         if name not in models:
             raise unknown("model", name, models)
         if models[name].get("arena"):

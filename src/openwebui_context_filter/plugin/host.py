@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable
 from types import SimpleNamespace
 from typing import Any
 
-from .models import Model, dig
+from .models import Model, dig, meant
 from .report import Skip
 from .summarizer import Endpoint
 from .table import SummaryTable
@@ -151,8 +151,11 @@ class Caller:
 
         def find() -> Message:
             for name in ("MODELS", "OPENAI_MODELS", "OLLAMA_MODELS"):
+                models = getattr(state, name, {})
                 for key in (model_id, f"{model_id}:latest"):
-                    if entry := getattr(state, name, {}).get(key):
+                    if entry := models.get(key) or models.get(
+                        meant(key, models.keys())
+                    ):
                         return dict(entry)
             return {}
 
@@ -161,7 +164,7 @@ class Caller:
     async def described(self, model_id: str, entry: Message, body: Message) -> Model:
         """The model with its base's entry, and its parameters under the request's."""
         params = dig(entry, "info.params") or {}
-        base = dig(entry, "info.base_model_id")
+        base, label = dig(entry, "info.base_model_id"), str(entry.get("name") or "")
         if self.version and not self.metadata.get("direct"):
             with contextlib.suppress(Exception):
                 if base:
@@ -175,7 +178,11 @@ class Caller:
             key: value for key, value in body.items() if isinstance(value, int | str)
         }
         ids = [name for name in (model_id, base, dig(entry, "openai.id")) if name]
-        return Model(ids, entry, params | asked | (body.get("options") or {}))
+        return Model(ids, entry, params | asked | (body.get("options") or {}), label)
+
+    async def named(self, model_id: str) -> Model:
+        entry = await self.listed(model_id)
+        return await self.described(entry.get("id", model_id), entry, {})
 
     async def setting(self, key: str, old_name: str) -> Any:
         if (self.version or ()) >= (0, 10):
@@ -225,7 +232,7 @@ class Caller:
             return Endpoint(url, name, protocol, window, headers, verify)
         if not self.version:
             raise Skip("no_connection")
-        model = await self.described(name, await self.listed(name), {})
+        model = await self.named(name)
         entry = model.entry
         ollama = entry.get("owned_by") == "ollama"
         index = (

@@ -1,6 +1,7 @@
 """What is known of a model: its window, its tokenizer's appetite, its provider's rules."""
 
 import re
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -39,16 +40,24 @@ def dig(data: Any, path: str) -> Any:
     return data
 
 
+def meant(typed: str, ids: Collection[str]) -> str:
+    """The id that `typed` differs from in letter case alone, if only one does."""
+    alike = [name for name in ids if name.lower() == typed.lower()]
+    return alike[0] if len(alike) == 1 else typed
+
+
 @dataclass
 class Model:
-    """`ids` are the model's own and its base's; `entry` is the base's in the model list."""
+    """`ids` are the model's own and its base's; `entry` is the base's in the model list.
+    `name` is what the model picker shows."""
 
     ids: list[str]
     entry: Message = field(default_factory=dict)
     params: Message = field(default_factory=dict)
+    name: str = ""
 
     def matches(self, pattern: re.Pattern[str]) -> bool:
-        return any(map(pattern.match, self.ids))
+        return any(map(pattern.match, [*self.ids, self.name]))
 
     def window(self, valves: Valves) -> Window:
         for pattern, tokens in window_rules(valves.model_windows)[0]:

@@ -23,10 +23,7 @@ class ProbeReport(Exception):
 
 async def probe(caller: Caller, valves: Valves, model_ids: list[str]) -> ProbeReport:
     valves = checked(valves)[0]
-    windows = {}
-    for name in model_ids:
-        model = await caller.described(name, await caller.listed(name), {})
-        windows[name] = model.window(valves)
+    windows = {name: (await caller.named(name)).window(valves) for name in model_ids}
     report: Message = {"windows": windows}
     if valves.summary_model:
         report["summarizer"] = await trial(caller, valves)
