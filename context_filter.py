@@ -983,7 +983,7 @@ class Valves(BaseModel):
     )
     cache_control: Literal["auto", "always", "never"] = Field(
         default="auto",
-        description="Mark the summary and the end of the history for prompt caching. "
+        description="Mark what the next request will repeat, for prompt caching. "
         "auto: for Claude only, since some other providers refuse the mark.",
     )
     no_summary_models: str = Field(
@@ -1701,6 +1701,7 @@ WINDOW_FIELDS = (
     "max_context_length",
     "inputTokenLimit",
 )
+LITELLM_CREATED = 1677610602  # the date that it lists for every model
 REPLY_CAPS = ("max_completion_tokens", "max_tokens", "num_predict")
 CLAUDE_VERSION = re.compile(r"(?:opus|sonnet|haiku|fable)-(\d)(?:[.-](\d))?(?!\d)")
 
@@ -1767,6 +1768,14 @@ class Model:
         return float(f"{version[1]}.{version[2] or 0}") if version else 1
 
     @property
+    def relay(self) -> str:
+        """The gateway in between, if it is one whose cache marks are known."""
+        if "top_provider" in self.entry:
+            return "openrouter"
+        declared = self.entry.get("provider") == "litellm"
+        return "litellm" * (declared or self.entry.get("created") == LITELLM_CREATED)
+
+    @property
     def margin(self) -> float:
         """Its tokens for each one of cl100k, at worst."""
         return 1.55 if self.claude >= 4.7 else 1.25 if self.claude else 1.1
@@ -1786,7 +1795,7 @@ class Model:
 
 
 # ---- marks ---------------------------------------------------------------------------
-# Puts the summary in front of the history, and Anthropic's cache marks on both.
+# Puts the summary in front of the history, and Anthropic's cache marks where due.
 
 MOST_MARKS = 4
 MARK = {"cache_control": {"type": "ephemeral"}}
@@ -1825,6 +1834,18 @@ def end_marked(messages: list[Message]) -> list[Message]:
     if not parts or blank(parts[-1].get("text", "")):
         return messages
     return [*messages[:-1], messages[-1] | {"content": [*parts[:-1], MARK | parts[-1]]}]
+
+
+def loop_marked(body: Message, relay: str) -> Message:
+    """Marks the newest tool result, which the next round repeats. The host drops a mark
+    from a result's parts, and each gateway takes only one of the other two forms."""
+    if relay == "openrouter":
+        return body | MARK
+    messages = list(body["messages"])
+    at = -2 if is_tool_images(messages[-1]) else -1
+    if relay == "litellm" and messages[at]["role"] == "tool":
+        messages[at] = MARK | messages[at]
+    return body | {"messages": messages}
 
 
 # ---- report --------------------------------------------------------------------------
@@ -3100,7 +3121,7 @@ class Parts(NamedTuple):
 
 
 class Shaped(NamedTuple):
-    messages: list[Message]
+    body: Message
     start: int  # the first finished turn that is sent
     dropped: int  # how many of those before it Fit left out
     cut: bool
@@ -3140,11 +3161,21 @@ class Shaper:
         left_out = start + dropped > summary.turns * has_summary
         lead = lead_text(parts.summary, left_out, history.refs)
         past = led(parts.turns, lead, has_summary and marks > 0)
-        if parts.turns and marks > has_summary:
-            past = end_marked(past)
+        marks -= has_summary
+        if parts.turns and marks > 0:
+            past, marks = end_marked(past), marks - 1
         # Copies, because the host and later filters edit messages in place.
-        messages = [*chat.head, *map(dict, past), *now]
-        return Shaped(messages, start + dropped, dropped, parts != whole, too_large)
+        body = body | {"messages": [*chat.head, *map(dict, past), *now]}
+        if marks > 0 and self.is_growing(whole.rounds):
+            body = loop_marked(body, self.model.relay)
+        return Shaped(body, start + dropped, dropped, parts != whole, too_large)
+
+    def is_growing(self, rounds: list[Round]) -> bool:
+        """Whether a tool loop adds to its end. Where the host merges each new call into
+        the message before, a mark would be paid for and never read."""
+        if not rounds or len(rounds[-1]) == 1:
+            return False
+        return unmerged(rounds, self.step_ends)[-1] is rounds[-1]
 
     def fitted(
         self, body: Message, head: list[Message], whole: Parts
@@ -3353,12 +3384,10 @@ class Reply:
             policy = self.policy(self.history, at_least=shaped.start)
             self.summary, trigger = await self.summaries.get(policy)
             shaped = await self.shaped(shaper, body, chat)
-        self.sent = self.sent or parse(shaped.messages).turns
+        self.sent = self.sent or parse(shaped.body["messages"]).turns
         self.last = body, chat, shaper
         await self.report(body, fixed + sampled(texts), shaped, trigger)
-        return body | {
-            "messages": shaped.messages if final else await self.tagged(chat, shaped)
-        }
+        return shaped.body if final else await self.tagged(chat, shaped)
 
     def begin(self, body: Message, characters: int, final: bool) -> None:
         for problem in self.problems + window_rules(self.valves.model_windows)[1]:
@@ -3424,15 +3453,15 @@ class Reply:
             self.heavy, shaper.shape, body, chat, self.history, self.summary
         )
 
-    async def tagged(self, chat: Chat, shaped: Shaped) -> list[Message]:
-        added = chat.turns[0].question == NO_QUESTION or any(
-            map(is_tool_images, shaped.messages)
-        )
-        if (shaped.start or added) and self.caller.tags_files:
-            return await self.caller.with_file_tags(
-                shaped.messages, shaped.start, chat.turns
+    async def tagged(self, chat: Chat, shaped: Shaped) -> Message:
+        messages = shaped.body["messages"]
+        greeted = chat.turns[0].question == NO_QUESTION
+        shifted = shaped.start or greeted or any(map(is_tool_images, messages))
+        if shifted and self.caller.tags_files:
+            messages = await self.caller.with_file_tags(
+                messages, shaped.start, chat.turns
             )
-        return shaped.messages
+        return shaped.body | {"messages": messages}
 
     def policy(self, history: History, at_least: int = 0) -> Policy:
         budget = min(self.valves.token_budget, self.window.tokens // 3)
@@ -3455,7 +3484,7 @@ class Reply:
     async def report(
         self, body: Message, before: int, shaped: Shaped, trigger: str
     ) -> None:
-        came, sent = body["messages"], shaped.messages
+        came, sent = body["messages"], shaped.body["messages"]
         after = before if sent == came else approximate(sent)
         results = [sum(m.get("role") == "tool" for m in side) for side in (came, sent)]
         covered = self.summary.turns

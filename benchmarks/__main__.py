@@ -43,7 +43,8 @@ def cost_command(
     host: str = NEWEST,
     window: int = 128_000,
     model: Annotated[
-        str, typer.Option(help="claude-chat is billed by Anthropic's rules.")
+        str,
+        typer.Option(help="claude-chat and claude-routed follow Anthropic's rules."),
     ] = "chat",
     chart: Annotated[
         Path | None, typer.Option(help="Draw the first workload here.")

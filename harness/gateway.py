@@ -12,7 +12,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from .provider import MarkedCache, PrefixCache, refusal, request_tokens, tokens, written
 
 MARK = re.compile(r"MARK-\d+")
-MODELS = ("chat", "claude-chat", "summarizer")
+MODELS = [
+    *({"id": name} for name in ("chat", "claude-chat", "summarizer")),
+    {"id": "claude-routed", "top_provider": {}},  # as OpenRouter lists a model
+]
 
 
 @dataclass
@@ -202,7 +205,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         ollama = [{"name": "summarizer:latest", "model": "summarizer:latest"}]
-        listed = {"data": [{"id": name, "object": "model"} for name in MODELS]}
+        listed = {"data": [model | {"object": "model"} for model in MODELS]}
         self.write(Raw(200, listed | {"models": ollama * self.path.endswith("/tags")}))
 
     def do_POST(self):

@@ -111,6 +111,10 @@ class MarkedCache(PrefixCache):
             blocks += [
                 (json.dumps(call), False) for call in message.get("tool_calls") or []
             ]
+            # A mark on a message, or on the whole request, falls on its last block.
+            at_end = message is body["messages"][-1] and "cache_control" in body
+            if at_end or "cache_control" in message:
+                blocks[-1] = blocks[-1][0], True
         runs = list(prefixes(body["model"], [text for text, _ in blocks]))
         marks = [
             n

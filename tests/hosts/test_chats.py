@@ -144,6 +144,15 @@ def test_claude_gets_its_cache_marks(host):
     assert "cache_control" in request.messages[-2]["content"][-1]
 
 
+@pytest.mark.on(NEWEST)
+def test_claudes_tool_loop_is_read_from_the_cache_behind_openrouter(host, gateway):
+    host.set_model("claude-routed")
+    play(host, reading([[8000] * 10]), Chat(host, "claude-routed"))
+    first, *_, last = gateway.chats
+    assert "cache_control" not in first.body
+    assert last.billed < last.tokens / 3
+
+
 def test_a_workspace_models_own_prompt_is_counted(host, gateway):
     gateway.window = 16_000
     host.set_valves(model_windows="chat = 16k")

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 from harness.openwebui import NEWEST, Chat, Host, until
 from harness.services import LiteLLM, Postgres, Redis
 from harness.workloads import Workload
-from tests.chats import marks, talk
+from tests.chats import TOOLS, marks, talk, used, user
 
 
 def test_two_workers_on_postgresql_share_one_summary_and_pay_once(gateway):
@@ -72,6 +72,12 @@ def test_litellm_passes_the_marks_and_its_overflow_and_window_are_understood(gat
             assert json.dumps(request.body).count("cache_control") == 2
             assert [call.overflow for call in gateway.summaries][:2] == [True, False]
             assert "Done." in chat.answer()
+
+            loop = {"messages": [user(), *used("r")], "tools": TOOLS}
+            host.post("/api/chat/completions", loop | {"model": "claude-sonnet-4-5"})
+            (result,) = gateway.chats[-1].messages[-1]["content"]
+            assert result["type"] == "tool_result"
+            assert result["cache_control"] == {"type": "ephemeral"}
 
             host.set_valves()
             chat = Chat(host, "claude-sonnet-4-5", talk(11, 3000))

@@ -1,6 +1,15 @@
-"""Puts the summary in front of the history, and Anthropic's cache marks on both."""
+"""Puts the summary in front of the history, and Anthropic's cache marks where due."""
 
-from .turns import Message, blank, carrier, flat, framed, parts_of, text_part
+from .turns import (
+    Message,
+    blank,
+    carrier,
+    flat,
+    framed,
+    is_tool_images,
+    parts_of,
+    text_part,
+)
 
 MOST_MARKS = 4
 MARK = {"cache_control": {"type": "ephemeral"}}
@@ -39,3 +48,15 @@ def end_marked(messages: list[Message]) -> list[Message]:
     if not parts or blank(parts[-1].get("text", "")):
         return messages
     return [*messages[:-1], messages[-1] | {"content": [*parts[:-1], MARK | parts[-1]]}]
+
+
+def loop_marked(body: Message, relay: str) -> Message:
+    """Marks the newest tool result, which the next round repeats. The host drops a mark
+    from a result's parts, and each gateway takes only one of the other two forms."""
+    if relay == "openrouter":
+        return body | MARK
+    messages = list(body["messages"])
+    at = -2 if is_tool_images(messages[-1]) else -1
+    if relay == "litellm" and messages[at]["role"] == "tool":
+        messages[at] = MARK | messages[at]
+    return body | {"messages": messages}

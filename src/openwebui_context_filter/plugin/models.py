@@ -22,6 +22,7 @@ WINDOW_FIELDS = (
     "max_context_length",
     "inputTokenLimit",
 )
+LITELLM_CREATED = 1677610602  # the date that it lists for every model
 REPLY_CAPS = ("max_completion_tokens", "max_tokens", "num_predict")
 CLAUDE_VERSION = re.compile(r"(?:opus|sonnet|haiku|fable)-(\d)(?:[.-](\d))?(?!\d)")
 
@@ -86,6 +87,14 @@ class Model:
             return 0
         version = CLAUDE_VERSION.search(names)
         return float(f"{version[1]}.{version[2] or 0}") if version else 1
+
+    @property
+    def relay(self) -> str:
+        """The gateway in between, if it is one whose cache marks are known."""
+        if "top_provider" in self.entry:
+            return "openrouter"
+        declared = self.entry.get("provider") == "litellm"
+        return "litellm" * (declared or self.entry.get("created") == LITELLM_CREATED)
 
     @property
     def margin(self) -> float:

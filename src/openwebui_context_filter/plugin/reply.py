@@ -70,12 +70,10 @@ class Reply:
             policy = self.policy(self.history, at_least=shaped.start)
             self.summary, trigger = await self.summaries.get(policy)
             shaped = await self.shaped(shaper, body, chat)
-        self.sent = self.sent or parse(shaped.messages).turns
+        self.sent = self.sent or parse(shaped.body["messages"]).turns
         self.last = body, chat, shaper
         await self.report(body, fixed + sampled(texts), shaped, trigger)
-        return body | {
-            "messages": shaped.messages if final else await self.tagged(chat, shaped)
-        }
+        return shaped.body if final else await self.tagged(chat, shaped)
 
     def begin(self, body: Message, characters: int, final: bool) -> None:
         for problem in self.problems + window_rules(self.valves.model_windows)[1]:
@@ -141,15 +139,15 @@ class Reply:
             self.heavy, shaper.shape, body, chat, self.history, self.summary
         )
 
-    async def tagged(self, chat: Chat, shaped: Shaped) -> list[Message]:
-        added = chat.turns[0].question == NO_QUESTION or any(
-            map(is_tool_images, shaped.messages)
-        )
-        if (shaped.start or added) and self.caller.tags_files:
-            return await self.caller.with_file_tags(
-                shaped.messages, shaped.start, chat.turns
+    async def tagged(self, chat: Chat, shaped: Shaped) -> Message:
+        messages = shaped.body["messages"]
+        greeted = chat.turns[0].question == NO_QUESTION
+        shifted = shaped.start or greeted or any(map(is_tool_images, messages))
+        if shifted and self.caller.tags_files:
+            messages = await self.caller.with_file_tags(
+                messages, shaped.start, chat.turns
             )
-        return shaped.messages
+        return shaped.body | {"messages": messages}
 
     def policy(self, history: History, at_least: int = 0) -> Policy:
         budget = min(self.valves.token_budget, self.window.tokens // 3)
@@ -172,7 +170,7 @@ class Reply:
     async def report(
         self, body: Message, before: int, shaped: Shaped, trigger: str
     ) -> None:
-        came, sent = body["messages"], shaped.messages
+        came, sent = body["messages"], shaped.body["messages"]
         after = before if sent == came else approximate(sent)
         results = [sum(m.get("role") == "tool" for m in side) for side in (came, sent)]
         covered = self.summary.turns

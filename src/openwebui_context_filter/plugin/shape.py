@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from .fit import Fitter
-from .marks import end_marked, free_marks, led
+from .marks import end_marked, free_marks, led, loop_marked
 from .models import Model, Window
 from .notes import lead_text
 from .strip import NO_TEXT, History, without_signatures
@@ -34,7 +34,7 @@ class Parts(NamedTuple):
 
 
 class Shaped(NamedTuple):
-    messages: list[Message]
+    body: Message
     start: int  # the first finished turn that is sent
     dropped: int  # how many of those before it Fit left out
     cut: bool
@@ -74,11 +74,21 @@ class Shaper:
         left_out = start + dropped > summary.turns * has_summary
         lead = lead_text(parts.summary, left_out, history.refs)
         past = led(parts.turns, lead, has_summary and marks > 0)
-        if parts.turns and marks > has_summary:
-            past = end_marked(past)
+        marks -= has_summary
+        if parts.turns and marks > 0:
+            past, marks = end_marked(past), marks - 1
         # Copies, because the host and later filters edit messages in place.
-        messages = [*chat.head, *map(dict, past), *now]
-        return Shaped(messages, start + dropped, dropped, parts != whole, too_large)
+        body = body | {"messages": [*chat.head, *map(dict, past), *now]}
+        if marks > 0 and self.is_growing(whole.rounds):
+            body = loop_marked(body, self.model.relay)
+        return Shaped(body, start + dropped, dropped, parts != whole, too_large)
+
+    def is_growing(self, rounds: list[Round]) -> bool:
+        """Whether a tool loop adds to its end. Where the host merges each new call into
+        the message before, a mark would be paid for and never read."""
+        if not rounds or len(rounds[-1]) == 1:
+            return False
+        return unmerged(rounds, self.step_ends)[-1] is rounds[-1]
 
     def fitted(
         self, body: Message, head: list[Message], whole: Parts

@@ -136,7 +136,7 @@ class Valves(BaseModel):
     )
     cache_control: Literal["auto", "always", "never"] = Field(
         default="auto",
-        description="Mark the summary and the end of the history for prompt caching. "
+        description="Mark what the next request will repeat, for prompt caching. "
         "auto: for Claude only, since some other providers refuse the mark.",
     )
     no_summary_models: str = Field(

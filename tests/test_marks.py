@@ -1,0 +1,93 @@
+import json
+
+import pytest
+
+from harness.workloads import call
+from tests.chats import (
+    TOOL_IMAGES,
+    TOOLS,
+    Session,
+    inlet,
+    reply,
+    result,
+    talk,
+    used,
+    user,
+)
+
+MARKED = {"type": "ephemeral"}
+LITELLM, OPENROUTER = {"provider": "litellm"}, {"top_provider": {}}
+
+
+@pytest.mark.parametrize(
+    ("model", "valve", "taken", "added"),
+    [
+        ("Claude-4", "auto", 0, 2),
+        ("gpt", "auto", 0, 0),
+        ("gpt", "always", 0, 2),
+        ("claude", "never", 0, 0),
+        ("claude", "auto", 3, 1),
+        ("claude", "auto", 4, 0),
+    ],
+)
+async def test_cache_marks_go_on_the_summary_then_the_historys_end(
+    summarizing, model, valve, taken, added
+):
+    tools = [{"function": {"name": "f"}, "cache_control": MARKED}] * taken
+    sent = await inlet(
+        summarizing(cache_control=valve), [*talk(11), user()], model, tools=tools
+    )
+    assert json.dumps(sent).count("cache_control") == added
+    if added:
+        summary, question = sent[0]["content"]
+        assert ("SUMMARY" in summary["text"], summary["cache_control"]) == (
+            True,
+            MARKED,
+        )
+        assert question == {"type": "text", "text": "MARK-0006 question"}
+    if added == 2:
+        assert sent[-2]["content"][-1]["cache_control"] == MARKED
+
+
+async def test_no_short_mark_is_put_before_a_one_hour_mark(make):
+    came = [*talk(2), user()]
+    assert (
+        await inlet(make(), came, "claude", cache_control=MARKED | {"ttl": "1h"})
+        == came
+    )
+
+
+@pytest.mark.parametrize("images", [[], [TOOL_IMAGES]])
+@pytest.mark.parametrize(
+    ("model", "entry", "taken", "where"),
+    [
+        ("claude", LITELLM, 0, "result"),
+        ("claude", {"created": 1677610602}, 2, "result"),
+        ("claude", OPENROUTER, 2, "body"),
+        ("claude", OPENROUTER, 3, None),
+        ("claude", {}, 0, None),
+        ("gpt", LITELLM, 0, None),
+        ("gpt", OPENROUTER, 0, None),
+    ],
+)
+async def test_a_tool_loop_is_marked_only_in_a_form_that_its_gateway_takes(
+    make, model, entry, taken, where, images
+):
+    session = Session(make(), model=entry)
+    tools = TOOLS + [{"function": {"name": "f"}, "cache_control": MARKED}] * taken
+    loop = [user(), *used("a"), *used("b", key="c2"), *images]
+    sent = await session.request([*talk(1), *loop], model=model, tools=tools)
+    if where == "result":
+        loop[4] = loop[4] | {"cache_control": MARKED}
+    assert sent[2:] == loop
+    assert session.body.get("cache_control") == (MARKED if where == "body" else None)
+
+
+async def test_a_round_that_the_host_keeps_rewriting_is_not_marked(make):
+    session = Session(make(), model=OPENROUTER)
+    calls, results = [call("f", {}, k) for k in "ab"], [result(k, "r") for k in "ab"]
+    marked = []
+    for loop in ([], [reply("", calls[0]), results[0]], [reply("", *calls), *results]):
+        await session.request([user(), *loop], model="claude")
+        marked.append("cache_control" in session.body)
+    assert marked == [False, True, False]
