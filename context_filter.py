@@ -1341,9 +1341,10 @@ class Fitter:
             return size(shown[index])
 
         # A turn that has overflowed is a long one, and each round pays for all that stays.
-        ceiling = max(limit * 3 // 4, size_at(len(rounds) - 1))
+        most = min(limit * 3 // 4, self.window // 2)
+        ceiling = max(most, size_at(len(rounds) - 1))
         weights = [w if w <= limit else limit // 2 for w in map(weight, rounds)]
-        start = first_kept(weights, size_at, ceiling, limit * 5 // 8)
+        start = first_kept(weights, size_at, ceiling, most * 5 // 6)
         kept = self.outline(rounds[:start], outline_limit)
         kept |= {index: shown[index] for index in range(start, len(rounds))}
         lost: list[Call] = []
