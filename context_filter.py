@@ -1931,6 +1931,10 @@ def short(tokens: int) -> str:
     return f"{tokens / 1000:.{tokens < 10_000:d}f}k" if tokens >= 1000 else str(tokens)
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
 def status_event(text: str, done: bool = True) -> Message:
     return {"type": "status", "data": {"description": text, "done": done}}
 
@@ -1941,7 +1945,7 @@ def summary_event(text: str, turns: int) -> Message:
     lines = (
         textwrap.fill(line, 90, break_on_hyphens=False) for line in text.splitlines()
     )
-    text, name = "\n".join(lines), f"Summary of the first {turns} turns"
+    text, name = "\n".join(lines), f"Summary of the first {counted(turns, 'turn')}"
     data = {
         "source": {"id": "context_filter", "name": name},
         "document": [f"{fence}text\n{text}\n{fence}"],
@@ -3247,11 +3251,12 @@ class Status:
         if why and why.reason == "no_summary_models":
             why = None  # the admin's wish, not a failure
         if covered:
-            news["summary"] = f"{covered} turns summarized"
+            news["summary"] = f"{counted(covered, 'turn')} summarized"
         if shaped.cut:
             news["cut"] = f"cut to fit the {window} ({origin})"
         elif shaped.start > covered and not why:
-            news["trim"] = f"{shaped.start - covered} turns left out (max_recent_turns)"
+            trimmed = counted(shaped.start - covered, "turn")
+            news["trim"] = f"{trimmed} left out (max_recent_turns)"
         if why:
             news["fallback"] = f"no new summary: {why}"
         if shaped.too_large:

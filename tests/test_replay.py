@@ -71,6 +71,13 @@ def test_the_hosts_database_is_an_export_too(run, tmp_path):
     assert figures(run(path.read_bytes(), "--json")) == figures(run(EXPORT, "--json"))
 
 
+def test_a_damaged_chat_is_named_and_the_others_are_counted(run):
+    result = run(json.dumps([RECORD, RECORD | {"chat": None}, RECORD]), "--json")
+    assert figures(result)["turns"] == 8
+    assert json.loads(result.stdout)["skipped"] == [2]
+    assert "Left out 1 record that cannot be read as a chat" in result.stderr
+
+
 def test_only_the_current_branch_counts_and_a_cycle_ends(run):
     messages = {
         "q": user("q") | {"parentId": "a"},

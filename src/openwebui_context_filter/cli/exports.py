@@ -69,7 +69,7 @@ def database_records(path: Path) -> Iterator[Any]:
     address = f"{path.resolve().as_uri()}?mode=ro"
     with contextlib.closing(sqlite3.connect(address, uri=True)) as db:
         for title, chat in db.execute("SELECT title, chat FROM chat"):
-            yield {"title": title, "chat": json.loads(chat)}
+            yield {"title": title, "chat": json.loads(chat or "null")}
 
 
 def records(path: Path, file: BinaryIO) -> Iterator[Any]:

@@ -15,7 +15,7 @@ from rich.progress import Progress
 from rich.text import Text
 
 from ..plugin.filter import Filter
-from ..plugin.report import LOGGER
+from ..plugin.report import LOGGER, counted
 from ..plugin.tokens import VOCABULARY
 from ..plugin.valves import Valves
 from . import doctor, exports, install, tables
@@ -68,26 +68,25 @@ class EachWarningOnce(logging.Handler):
             typer.echo(line, err=True)
 
 
-async def replay_file(path: Path, subject: Filter) -> list[Figures]:
+async def replay_file(path: Path, subject: Filter) -> tuple[list[Figures], list[int]]:
+    """Each chat's figures, and the numbers of the records that are not chats."""
     console = Console(stderr=True)
+    bar = Progress(console=console, transient=True, disable=not console.is_terminal)
+    figures, skipped = [], []
     try:
-        with (
-            Progress(
-                console=console, transient=True, disable=not console.is_terminal
-            ) as bar,
-            bar.open(path, "rb", description="Replaying") as file,
-        ):
-            chats = map(saved_chat, exports.records(path, file))
-            figures = [await replay_chat(chat, subject) for chat in chats]
+        with bar, bar.open(path, "rb", description="Replaying") as file:
+            for number, record in enumerate(exports.records(path, file), 1):
+                try:
+                    figures.append(await replay_chat(saved_chat(record), subject))
+                except (AttributeError, KeyError, TypeError):
+                    skipped.append(number)
     except OSError as error:
         raise Problem(f"Cannot read {path}: {error.strerror or error}.") from None
-    except (AttributeError, TypeError):
-        raise Problem(
-            "The file has messages that Open WebUI would not have saved."
-        ) from None
+    if skipped and not figures:
+        raise Problem("The file is JSON, but not an Open WebUI chat export.")
     if not figures:
         raise Problem("The file holds no chats.")
-    return figures
+    return figures, skipped
 
 
 @app.command("replay")
@@ -111,10 +110,14 @@ def replay_command(
         LOGGER.handlers = [EachWarningOnce()]
         VOCABULARY.load().join(VOCABULARY_SECONDS)
         exact = VOCABULARY.encoding is not None
-        chats = asyncio.run(replay_file(export or SAMPLE, subject))
+        chats, skipped = asyncio.run(replay_file(export or SAMPLE, subject))
+    if skipped:
+        left_out = f"Left out {counted(len(skipped), 'record')} that cannot be read"
+        typer.echo(f"{left_out} as a chat, from number {skipped[0]}.", err=True)
     if as_json:
         figures = {"chats": list(map(asdict, chats)), "total": asdict(total_of(chats))}
-        print(json.dumps({"tokens": "cl100k" if exact else "estimate"} | figures))
+        about = {"tokens": "cl100k" if exact else "estimate", "skipped": skipped}
+        print(json.dumps(about | figures))
     else:
         tables.show(Console(highlight=False), chats, total_of(chats), top, exact)
 

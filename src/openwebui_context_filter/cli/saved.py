@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..plugin.turns import TOOL_IMAGES, Message, flat, text_of, text_part
-from .common import Problem
 
 ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool")}
 IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
@@ -87,24 +86,20 @@ def as_sent(stored: Message) -> list[Message]:
 
 
 def saved_chat(record: Any) -> SavedChat:
-    try:
-        chat = record.get("chat", record)
-        history = chat.get("history") or {}
-        if history.get("messages"):
-            stored = current_branch(history)
-        else:
-            stored = (
-                chat.get("messages", [])
-                if history or "chat" in record
-                else chat["messages"]
-            )
-        system = (chat.get("params") or {}).get("system") or chat.get("system")
-        messages = [{"role": "system", "content": system}] if system else []
-        # The host saves a bare stub for a reply that it never began.
-        begun = (entry for entry in stored if "role" in entry or not history)
-        messages += flat(map(as_sent, begun))
-        models = [entry["model"] for entry in stored if entry.get("model")]
-    except (AttributeError, KeyError, TypeError):
-        raise Problem("The file is JSON, but not an Open WebUI chat export.") from None
+    """Raises AttributeError, KeyError or TypeError for a record of another shape."""
+    chat = record.get("chat", record)
+    history = chat.get("history") or {}
+    if history.get("messages"):
+        stored = current_branch(history)
+    elif history or "chat" in record:
+        stored = chat.get("messages", [])
+    else:
+        stored = chat["messages"]
+    system = (chat.get("params") or {}).get("system") or chat.get("system")
+    messages = [{"role": "system", "content": system}] if system else []
+    # The host saves a bare stub for a reply that it never began.
+    begun = (entry for entry in stored if "role" in entry or not history)
+    messages += flat(map(as_sent, begun))
+    models = [entry["model"] for entry in stored if entry.get("model")]
     title = record.get("title") or chat.get("title") or "Untitled"
     return SavedChat(str(title), str(models[-1]) if models else "", messages)

@@ -86,6 +86,10 @@ def short(tokens: int) -> str:
     return f"{tokens / 1000:.{tokens < 10_000:d}f}k" if tokens >= 1000 else str(tokens)
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
 def status_event(text: str, done: bool = True) -> Message:
     return {"type": "status", "data": {"description": text, "done": done}}
 
@@ -96,7 +100,7 @@ def summary_event(text: str, turns: int) -> Message:
     lines = (
         textwrap.fill(line, 90, break_on_hyphens=False) for line in text.splitlines()
     )
-    text, name = "\n".join(lines), f"Summary of the first {turns} turns"
+    text, name = "\n".join(lines), f"Summary of the first {counted(turns, 'turn')}"
     data = {
         "source": {"id": "context_filter", "name": name},
         "document": [f"{fence}text\n{text}\n{fence}"],

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from .models import Window
-from .report import Fallback, short, status_event
+from .report import Fallback, counted, short, status_event
 from .shape import Shaped
 from .turns import Message
 
@@ -36,11 +36,12 @@ class Status:
         if why and why.reason == "no_summary_models":
             why = None  # the admin's wish, not a failure
         if covered:
-            news["summary"] = f"{covered} turns summarized"
+            news["summary"] = f"{counted(covered, 'turn')} summarized"
         if shaped.cut:
             news["cut"] = f"cut to fit the {window} ({origin})"
         elif shaped.start > covered and not why:
-            news["trim"] = f"{shaped.start - covered} turns left out (max_recent_turns)"
+            trimmed = counted(shaped.start - covered, "turn")
+            news["trim"] = f"{trimmed} left out (max_recent_turns)"
         if why:
             news["fallback"] = f"no new summary: {why}"
         if shaped.too_large:
