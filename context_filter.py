@@ -2961,8 +2961,8 @@ class Policy:
         usable = [NO_SUMMARY] * 2 + [s for s in whole if s.turns <= self.foldable]
         # A summary made early waits until it is due, to keep the cached prefix.
         summary = usable[-1] if self.trigger(usable[-2]) else usable[-2]
-        if summary.turns < self.at_least:
-            return next((s for s in whole if s.turns >= self.at_least), summary)
+        if whole and summary.turns < self.at_least:
+            return next((s for s in whole if s.turns >= self.at_least), whole[-1])
         return summary
 
     def due(self, summary: Summary) -> int:
@@ -2987,6 +2987,34 @@ class Policy:
         summary = self.current(known)
         trigger = self.trigger(summary)
         return summary, trigger, self.due(summary) if trigger else 0
+
+
+# ---- forecast ------------------------------------------------------------------------
+# What the next request may look like, so that its summary can be made before it comes.
+
+LATELY = 10  # turns
+PADDING = " and" * 100
+
+
+def next_histories(past: History, running: Turn, answer: str | None) -> list[History]:
+    """How the host will replay the running turn is not known yet, so there is a high guess
+    and a low one. An answer that was not told is taken to be like the one before."""
+    if answer is None:
+        answer = text_of(past.stripped(len(past) - 1)[-1])
+    endings = (
+        [{"role": "assistant", "content": t}] for t in (answer + PADDING, answer)
+    )
+    guesses = (Turn(running.question, [*running.rounds, end]) for end in endings)
+    return [History([*past.turns, guess], past.valves, past.refs) for guess in guesses]
+
+
+def next_turn(turns: list[Turn], with_loop: bool) -> Turn:
+    """The largest of late: the history may have to make room for one like it."""
+    recent = [
+        Turn(turn.question, [r for r in turn.rounds if with_loop and len(r) > 1])
+        for turn in turns[-LATELY:]
+    ]
+    return max(recent, key=lambda turn: weight([turn.question, *flat(turn.rounds)]))
 
 
 # ---- compress ------------------------------------------------------------------------
@@ -3322,6 +3350,14 @@ class Summaries:
                 summary, _, due = await self.planned(policy)
         return summary, trigger
 
+    async def prepared(self, policy: Policy) -> Summary:
+        """The same between replies, when nobody is waiting and nobody is told."""
+        summary, _, due = await self.planned(policy)
+        if due and isinstance(job := self.started(policy), Job):
+            await asyncio.wait([job.task])
+            summary, _, _ = await self.planned(policy)
+        return summary
+
     def started(self, policy: Policy) -> Job | Skip:
         return self.barred or self.jobs.start(self.scope, policy, self.caller.endpoint)
 
@@ -3528,23 +3564,15 @@ class Reply:
         if not self.last:
             return
         body, chat, shaper = self.last
-        running, past = chat.turns[-1], self.history
-        if answer is None:  # not told: take it to be like the one before
-            answer = text_of(past.stripped(len(past) - 1)[-1])
-        # How the host will replay this turn is not known yet, so its size errs high.
-        said = [[{"role": "assistant", "content": answer + " and" * 100}]]
-        guess = Turn(running.question, running.rounds + said)
-        history = History([*past.turns, guess], past.valves, past.refs)
-        self.summaries.heavy = True  # the answer may be long, and nobody is waiting
-        policy = self.policy(history)
-        summary, _, due = await self.summaries.planned(policy)
-        if not due:
-            shaped = await think(True, shaper.shape, body, chat, history, summary)
+        running, summaries = chat.turns[-1], self.summaries
+        summaries.heavy = True  # the answer may be long, and nobody is waiting
+        turns, fits_loop = [*self.history.turns, running], not shaper.headroom
+        ahead = Chat(chat.head, [await think(True, next_turn, turns, fits_loop)])
+        for history in next_histories(self.history, running, answer):
+            summary = await summaries.prepared(self.policy(history))
+            shaped = await think(True, shaper.shape, body, ahead, history, summary)
             if shaped.dropped:
-                policy = self.policy(history, at_least=shaped.start)
-                _, _, due = await self.summaries.planned(policy)
-        if due:
-            self.summaries.started(policy)
+                await summaries.prepared(self.policy(history, at_least=shaped.start))
 
 
 # ---- probe ---------------------------------------------------------------------------

@@ -234,6 +234,23 @@ async def test_a_steady_chat_never_waits(summarizing, gateway, valves):
     assert 2 <= len(gateway.summaries) <= 8
 
 
+async def test_a_tool_loop_that_crowds_out_the_history_finds_its_summary_made(
+    summarizing, gateway
+):
+    subject, past = summarizing(context_window=16_000), []
+    for turn in range(16):
+        calls, session = len(gateway.summaries), Session(subject)
+        question, answer = talk(1, 1300, turn)
+        loop = used("word " * 9000) * (turn % 3 == 0)
+        sent = await session.request([*past, question])
+        sent = await session.request([*sent, *loop])
+        assert len(gateway.summaries) == calls
+        assert marks(sent) == list(range(turn + 1))
+        await session.end(said(answer))
+        past += [question, *loop, answer]
+    assert 2 <= len(gateway.summaries) <= 10
+
+
 async def test_an_early_summary_waits_until_it_is_due(summarizing, gateway):
     session = Session(subject := summarizing())
     await session.request([*talk(10), user()])

@@ -11,7 +11,8 @@ from . import __version__
 # Each module imports only from those before it.
 MODULES = """
     turns tokens scrub notes valves strip fit archive recall models marks report answers
-    prompt summarizer table host store policy compress shape status phase2 reply probe filter
+    prompt summarizer table host store policy forecast compress shape status phase2 reply
+    probe filter
 """
 DESCRIPTION = "Keeps long, tool-heavy chats inside the model's window and cheap to run."
 HEADER = f'''"""

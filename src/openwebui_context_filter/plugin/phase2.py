@@ -54,6 +54,14 @@ class Summaries:
                 summary, _, due = await self.planned(policy)
         return summary, trigger
 
+    async def prepared(self, policy: Policy) -> Summary:
+        """The same between replies, when nobody is waiting and nobody is told."""
+        summary, _, due = await self.planned(policy)
+        if due and isinstance(job := self.started(policy), Job):
+            await asyncio.wait([job.task])
+            summary, _, _ = await self.planned(policy)
+        return summary
+
     def started(self, policy: Policy) -> Job | Skip:
         return self.barred or self.jobs.start(self.scope, policy, self.caller.endpoint)
 

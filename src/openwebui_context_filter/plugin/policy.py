@@ -47,8 +47,8 @@ class Policy:
         usable = [NO_SUMMARY] * 2 + [s for s in whole if s.turns <= self.foldable]
         # A summary made early waits until it is due, to keep the cached prefix.
         summary = usable[-1] if self.trigger(usable[-2]) else usable[-2]
-        if summary.turns < self.at_least:
-            return next((s for s in whole if s.turns >= self.at_least), summary)
+        if whole and summary.turns < self.at_least:
+            return next((s for s in whole if s.turns >= self.at_least), whole[-1])
         return summary
 
     def due(self, summary: Summary) -> int:

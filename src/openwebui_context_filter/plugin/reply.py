@@ -4,6 +4,7 @@ import logging
 from functools import cached_property
 
 from .compress import Compressor
+from .forecast import next_histories, next_turn
 from .host import Caller
 from .models import Model
 from .phase2 import Summaries, think
@@ -208,20 +209,12 @@ class Reply:
         if not self.last:
             return
         body, chat, shaper = self.last
-        running, past = chat.turns[-1], self.history
-        if answer is None:  # not told: take it to be like the one before
-            answer = text_of(past.stripped(len(past) - 1)[-1])
-        # How the host will replay this turn is not known yet, so its size errs high.
-        said = [[{"role": "assistant", "content": answer + " and" * 100}]]
-        guess = Turn(running.question, running.rounds + said)
-        history = History([*past.turns, guess], past.valves, past.refs)
-        self.summaries.heavy = True  # the answer may be long, and nobody is waiting
-        policy = self.policy(history)
-        summary, _, due = await self.summaries.planned(policy)
-        if not due:
-            shaped = await think(True, shaper.shape, body, chat, history, summary)
+        running, summaries = chat.turns[-1], self.summaries
+        summaries.heavy = True  # the answer may be long, and nobody is waiting
+        turns, fits_loop = [*self.history.turns, running], not shaper.headroom
+        ahead = Chat(chat.head, [await think(True, next_turn, turns, fits_loop)])
+        for history in next_histories(self.history, running, answer):
+            summary = await summaries.prepared(self.policy(history))
+            shaped = await think(True, shaper.shape, body, ahead, history, summary)
             if shaped.dropped:
-                policy = self.policy(history, at_least=shaped.start)
-                _, _, due = await self.summaries.planned(policy)
-        if due:
-            self.summaries.started(policy)
+                await summaries.prepared(self.policy(history, at_least=shaped.start))
