@@ -283,6 +283,19 @@ async def test_a_note_is_bounded_and_an_id_outlasts_many_later_calls(make):
     assert "id=99" in note
 
 
+async def test_a_note_names_each_tools_newest_call(make):
+    later = [m for n in range(9) for m in used("r", "bash", command=f"make {n}" * 9)]
+    came = [
+        user("q"),
+        *used("r", path="a"),
+        *used("r", path="b"),
+        *later,
+        reply(),
+        user(),
+    ]
+    assert "<tools_run>read_file(b) bash(" in text(await inlet(make(), came))
+
+
 async def test_kept_calls_keep_their_results_and_lose_only_claudes_signatures(make):
     details = [{"format": "anthropic-claude-v1"}, {"format": "google-gemini-v1"}]
     calls = call("Todo", {}, "a"), call("read_file", {"path": "p"}, "b")

@@ -93,13 +93,14 @@ def identifiers(result: str) -> list[str]:
 
 
 def call_list(calls: list[Call]) -> str:
-    """Which tools ran on what, and the ids that came back. The newest get the space."""
+    """Which tools ran on what, and the ids that came back. Each tool's newest call is
+    named; the newest of all get the rest of the space."""
     names = list(dict.fromkeys(call.name for call in calls))[:NOTE_TOOLS]
     tools: dict[str, list[str]] = {name: [] for name in names}
     ids_left, chars_left, shown = NOTE_IDS, NOTE_CHARS, 0
     for call in reversed(calls[-NOTE_CALLS:]):
         ids = identifiers(call.result)[:ids_left]
-        if call.name not in tools or (chars_left <= 0 and not ids):
+        if call.name not in tools or (tools[call.name] and chars_left <= 0 and not ids):
             continue
         target = subject(call)
         entry = quoted(target, 60) if target else ""
