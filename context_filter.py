@@ -62,8 +62,6 @@ from typing import Any, Generic, Literal, NamedTuple, TypeVar
 Message = dict[str, Any]
 # An assistant message, the results of its calls, then the images that they returned.
 Round = list[Message]
-# Where a request ended: how many calls its running turn had, and the id of the last.
-StepEnd = tuple[int, object]
 
 NO_QUESTION = {"role": "user", "content": "(The chat begins.)"}
 UNDERSTOOD = {"role": "assistant", "content": "Understood."}
@@ -227,31 +225,6 @@ def mended(rounds: Iterable[Round]) -> list[Round]:
         joined.append(round_)
         said = []
     return joined
-
-
-def step_end(rounds: list[Round]) -> StepEnd:
-    calls = flat(round_[0].get("tool_calls") or [] for round_ in rounds)
-    return len(calls), calls[-1].get("id") if calls else None
-
-
-def unmerged(rounds: list[Round], ends: set[StepEnd]) -> list[Round]:
-    """Up to 0.11.4 the host joins calls with no text between them into one round. This
-    splits it again where an earlier request ended."""
-    steps, before = [], 0
-    for round_ in rounds:
-        first, calls = round_[0], round_[0].get("tool_calls") or []
-        inner = enumerate(calls[:-1], 1)
-        edges = [n for n, call in inner if (before + n, call.get("id")) in ends]
-        before += len(calls)
-        if not edges:
-            steps.append(round_)
-            continue
-        pairs = answered(round_)
-        for start, end in pairwise([0, *edges, len(calls)]):
-            steps.append(round_of(first, pairs[start:end]))
-            first = {"role": "assistant", "content": ""}
-        steps[-1] += filter(is_tool_images, round_[1 + len(calls) :])
-    return steps
 
 
 def flat(groups: Iterable[list[Message]]) -> list[Message]:
@@ -1218,6 +1191,12 @@ def first_kept(
     return start
 
 
+class Cut(NamedTuple):
+    rounds: list[Round]
+    note: str  # of the lost calls, if no result carries it
+    spare: int  # tokens that can follow before the next cut
+
+
 @dataclass
 class Fitter:
     """`room` is what the window leaves for the history and the running turn's rounds.
@@ -1328,8 +1307,8 @@ class Fitter:
                 limit -= cost
         return kept
 
-    def running(self, rounds: list[Round], limit: int) -> tuple[list[Round], str]:
-        """The rounds cut to `limit`, and the note of lost calls if no result carries it."""
+    def running(self, rounds: list[Round], limit: int) -> Cut:
+        """The newest rounds whole, behind an outline of those before them."""
         outline_limit = min(limit // 8, 2000)
         limit -= outline_limit + NOTE_TOKENS
         shown: dict[int, Round] = {}
@@ -1346,24 +1325,80 @@ class Fitter:
         ceiling = max(most, size_at(len(rounds) - 1))
         weights = [w if w <= limit else limit // 2 for w in map(weight, rounds)]
         start = first_kept(weights, size_at, ceiling, most * 5 // 6)
-        kept = self.outline(rounds[:start], outline_limit)
-        kept |= {index: shown[index] for index in range(start, len(rounds))}
+        newest = {index: shown[index] for index in range(start, len(rounds))}
+        kept = self.outline(rounds[:start], outline_limit) | newest
+        left = mended(kept[index] for index in sorted(kept))
+        note = self.lost(rounds, kept)
+        if note and left and len(left[0]) > 1:
+            first, result, *rest = left[0]
+            left[0], note = [first, framed(result, note), *rest], ""
+        return Cut(left, note, most - size(flat(newest.values())))
+
+    def lost(self, rounds: list[Round], kept: dict[int, Round]) -> str:
+        """A note of the calls that went."""
         lost: list[Call] = []
         for index, round_ in enumerate(rounds):
             stays = (kept.get(index) or [{}])[0].get("tool_calls") or []
             if stays is not (sent := round_[0].get("tool_calls") or []):
                 ids = set(map(id, stays))
                 lost += [c for c, s in zip(calls_of(round_), sent) if id(s) not in ids]
-        left = mended(kept[index] for index in sorted(kept))
         if not lost:
-            return left, ""
+            return ""
         note = "These calls of this turn ran and were left out to fit the context: "
         note += tool_note(lost, "" if self.named is None else RUNNING_REF)
-        note = fitting(note, NOTE_TOKENS - 10)
-        if not left or len(left[0]) == 1:
-            return left, note
-        first, result, *rest = left[0]
-        return [[first, framed(result, note), *rest], *left[1:]], ""
+        return fitting(note, NOTE_TOKENS - 10)
+
+
+# ---- loop ----------------------------------------------------------------------------
+# The tool loop of one reply, which grows by a step from each request to the next.
+
+
+class Loop:
+    def __init__(self) -> None:
+        # Where each request ended: how many calls there were, and the id of the last.
+        self.ends: set[tuple[int, object]] = set()
+        self.last: tuple[list[Round], int, Cut] | None = None
+
+    def follow(self, rounds: list[Round]) -> None:
+        if calls := flat(round_[0].get("tool_calls") or [] for round_ in rounds):
+            self.ends.add((len(calls), calls[-1].get("id")))
+
+    def steps(self, rounds: list[Round]) -> list[Round]:
+        """Up to 0.11.4 the host joins calls with no text between them into one round. This
+        splits it again where an earlier request ended."""
+        steps, before = [], 0
+        for round_ in rounds:
+            first, calls = round_[0], round_[0].get("tool_calls") or []
+            inner = enumerate(calls[:-1], before + 1)
+            edges = [n - before for n, c in inner if (n, c.get("id")) in self.ends]
+            before += len(calls)
+            if not edges:
+                steps.append(round_)
+                continue
+            pairs = answered(round_)
+            for start, end in pairwise([0, *edges, len(calls)]):
+                steps.append(round_of(first, pairs[start:end]))
+                first = {"role": "assistant", "content": ""}
+            steps[-1] += filter(is_tool_images, round_[1 + len(calls) :])
+        return steps
+
+    def is_growing(self, rounds: list[Round]) -> bool:
+        """Whether the newest results were added at the end, not merged into a round."""
+        if not rounds or len(rounds[-1]) == 1:
+            return False
+        return self.steps(rounds)[-1] is rounds[-1]
+
+    def fitted(self, fitter: Fitter, rounds: list[Round], limit: int) -> Cut:
+        """The last cut holds for as long as the new steps have room behind it."""
+        steps = self.steps(rounds)
+        if self.last:
+            seen, last_limit, cut = self.last
+            if limit == last_limit and steps[: len(seen)] == seen:
+                new = steps[len(seen) :]
+                if (spare := cut.spare - size(flat(new), cut.spare)) >= 0:
+                    return Cut(mended(cut.rounds + new), cut.note, spare)
+        self.last = steps, limit, fitter.running(steps, limit)
+        return self.last[2]
 
 
 # ---- archive -------------------------------------------------------------------------
@@ -3171,7 +3206,7 @@ class Shaper:
     system: str
     headroom: int
     named: dict[str, str] | None
-    step_ends: set[StepEnd]
+    loop: Loop
 
     def shape(
         self, body: Message, chat: Chat, history: History, summary: Summary
@@ -3199,17 +3234,11 @@ class Shaper:
         if parts.turns and marks > 0:
             past, marks = end_marked(past), marks - 1
         # Copies, because the host and later filters edit messages in place.
-        body = body | {"messages": [*chat.head, *map(dict, past), *now]}
-        if marks > 0 and self.is_growing(whole.rounds):
+        body = body | {"messages": [*chat.head, *map(dict, past + now)]}
+        # A mark on a round that the host goes on rewriting is paid for and never read.
+        if marks > 0 and self.loop.is_growing(whole.rounds):
             body = loop_marked(body, self.model.relay)
         return Shaped(body, start + dropped, dropped, parts != whole, too_large)
-
-    def is_growing(self, rounds: list[Round]) -> bool:
-        """Whether a tool loop adds to its end. Where the host merges each new call into
-        the message before, a mark would be paid for and never read."""
-        if not rounds or len(rounds[-1]) == 1:
-            return False
-        return unmerged(rounds, self.step_ends)[-1] is rounds[-1]
 
     def fitted(
         self, body: Message, head: list[Message], whole: Parts
@@ -3240,7 +3269,7 @@ class Shaper:
         room -= count(summary) + size(flat(turns))
         rounds, note = whole.rounds, ""
         if loop and loop_size > room:
-            rounds, note = fitter.running(unmerged(rounds, self.step_ends), room)
+            rounds, note, _ = self.loop.fitted(fitter, rounds, room)
         parts = Parts(summary, turns, framed(whole.question, after=note), rounds)
         if self.model.binds_thinking and parts != whole:
             unsigned = [[without_signatures(first), *rest] for first, *rest in rounds]
@@ -3406,7 +3435,7 @@ class Reply:
         self.summarizing = bool(self.valves.summary_model and self.finished)
         self.heavy = self.oversize = False
         self.sent: list[Turn] = []  # the turns that the host builds later rounds on
-        self.step_ends: set[StepEnd] = set()
+        self.loop = Loop()
         self.last: tuple[Message, Chat, Shaper] | None = None
 
     async def filtered(self, body: Message, chat: Chat, final: bool) -> Message:
@@ -3461,7 +3490,7 @@ class Reply:
         if turns != self.history.turns:
             self.history = History(turns, self.history.valves, self.history.refs)
         self.recall.follow(chat.turns[known:])
-        self.step_ends.add(step_end(chat.turns[-1].rounds))
+        self.loop.follow(chat.turns[-1].rounds)
 
     def with_recall(self, body: Message) -> Message:
         choice = self.valves.recall
@@ -3489,7 +3518,7 @@ class Reply:
                 max(tokens // 3, 6000) if self.caller.adds_tools(body) else tokens // 10
             )
         named = self.recall.named if self.history.refs else None
-        return Shaper(self.model, self.window, system, headroom, named, self.step_ends)
+        return Shaper(self.model, self.window, system, headroom, named, self.loop)
 
     async def shaped(self, shaper: Shaper, body: Message, chat: Chat) -> Shaped:
         return await think(

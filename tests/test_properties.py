@@ -1,4 +1,5 @@
 import asyncio
+import copy
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -14,6 +15,7 @@ from tests.chats import (
     reply,
     result,
     system,
+    text,
     user,
 )
 
@@ -127,5 +129,23 @@ def test_any_request_fits_and_every_ref_in_it_resolves(cf, history, loop, window
             :3
         ]:
             assert "; characters 0-" in await session.recall(ref=ref)
+
+    asyncio.run(check())
+
+
+@settings(max_examples=40)
+@given(st.lists(rounds(code, 2), max_size=12), st.sampled_from([4000, 16_000]))
+def test_a_growing_loop_fits_in_every_round_whatever_a_later_filter_does(
+    cf, steps, window
+):
+    async def check():
+        session, loop = Session(configured(cf, context_window=window)), [user()]
+        for step in steps:
+            loop += step
+            sent = await session.request(copy.deepcopy(loop))
+            assert request_tokens(session.body) < window * 0.85
+            assert "EDITED" not in text(sent)
+            for message in sent:
+                message["content"] += "EDITED"
 
     asyncio.run(check())

@@ -10,8 +10,8 @@ from . import __version__
 
 # Each module imports only from those before it.
 MODULES = """
-    turns tokens scrub notes valves strip fit archive recall models marks report answers
-    prompt summarizer table host store policy forecast compress shape status phase2 reply
+    turns tokens scrub notes valves strip fit loop archive recall models marks report
+    answers prompt summarizer table host store policy forecast compress shape status phase2 reply
     probe filter
 """
 DESCRIPTION = "Keeps long, tool-heavy chats inside the model's window and cheap to run."

@@ -36,6 +36,16 @@ def test_a_steady_chat_remembers_every_turn_and_never_waits(host, gateway):
     assert "tools_run" not in json.dumps([m["content"] for m in saved])
 
 
+def test_a_summary_that_one_long_answer_makes_due_is_ready_too(host, gateway):
+    gateway.summarizer_seconds = 0.5
+    host.set_valves(summary_model="summarizer", token_budget=3000, freeze_turns=1)
+    work = reading([[500]] * 4)
+    work.ask("At length.").use(("read_file", {}, "r")).say("word " * 2000)
+    figures = play(host, work.ask("Thanks.").say("Welcome."), pause=0.25)
+    assert whole(figures), figures
+    assert (figures["held"], figures["summaries"]) == (0, 1)
+
+
 def test_old_blocks_are_stripped_and_the_trim_stands_in_for_a_summary(host):
     host.set_valves()
     history = [*talk(24), user("q"), reply(f"a\n{block('secret', path='p')}\nb")]

@@ -7,6 +7,7 @@ later rounds repeat it exactly and the provider's cache holds between steps.
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import NamedTuple
 
 from .notes import tool_note
 from .tokens import count, exceeds, fitting, has_reasoning, size, weight
@@ -50,6 +51,12 @@ def first_kept(
     while 0 < start < len(weights) - 1 and cells[start] == cells[start - 1]:
         start += 1
     return start
+
+
+class Cut(NamedTuple):
+    rounds: list[Round]
+    note: str  # of the lost calls, if no result carries it
+    spare: int  # tokens that can follow before the next cut
 
 
 @dataclass
@@ -162,8 +169,8 @@ class Fitter:
                 limit -= cost
         return kept
 
-    def running(self, rounds: list[Round], limit: int) -> tuple[list[Round], str]:
-        """The rounds cut to `limit`, and the note of lost calls if no result carries it."""
+    def running(self, rounds: list[Round], limit: int) -> Cut:
+        """The newest rounds whole, behind an outline of those before them."""
         outline_limit = min(limit // 8, 2000)
         limit -= outline_limit + NOTE_TOKENS
         shown: dict[int, Round] = {}
@@ -180,21 +187,25 @@ class Fitter:
         ceiling = max(most, size_at(len(rounds) - 1))
         weights = [w if w <= limit else limit // 2 for w in map(weight, rounds)]
         start = first_kept(weights, size_at, ceiling, most * 5 // 6)
-        kept = self.outline(rounds[:start], outline_limit)
-        kept |= {index: shown[index] for index in range(start, len(rounds))}
+        newest = {index: shown[index] for index in range(start, len(rounds))}
+        kept = self.outline(rounds[:start], outline_limit) | newest
+        left = mended(kept[index] for index in sorted(kept))
+        note = self.lost(rounds, kept)
+        if note and left and len(left[0]) > 1:
+            first, result, *rest = left[0]
+            left[0], note = [first, framed(result, note), *rest], ""
+        return Cut(left, note, most - size(flat(newest.values())))
+
+    def lost(self, rounds: list[Round], kept: dict[int, Round]) -> str:
+        """A note of the calls that went."""
         lost: list[Call] = []
         for index, round_ in enumerate(rounds):
             stays = (kept.get(index) or [{}])[0].get("tool_calls") or []
             if stays is not (sent := round_[0].get("tool_calls") or []):
                 ids = set(map(id, stays))
                 lost += [c for c, s in zip(calls_of(round_), sent) if id(s) not in ids]
-        left = mended(kept[index] for index in sorted(kept))
         if not lost:
-            return left, ""
+            return ""
         note = "These calls of this turn ran and were left out to fit the context: "
         note += tool_note(lost, "" if self.named is None else RUNNING_REF)
-        note = fitting(note, NOTE_TOKENS - 10)
-        if not left or len(left[0]) == 1:
-            return left, note
-        first, result, *rest = left[0]
-        return [[first, framed(result, note), *rest], *left[1:]], ""
+        return fitting(note, NOTE_TOKENS - 10)

@@ -6,6 +6,7 @@ from functools import cached_property
 from .compress import Compressor
 from .forecast import next_histories, next_turn
 from .host import Caller
+from .loop import Loop
 from .models import Model
 from .phase2 import Summaries, think
 from .policy import NO_SUMMARY, Policy
@@ -20,11 +21,9 @@ from .turns import (
     NO_QUESTION,
     Chat,
     Message,
-    StepEnd,
     Turn,
     is_tool_images,
     parse,
-    step_end,
     text_of,
 )
 from .valves import Valves, checked, globs, window_rules
@@ -50,7 +49,7 @@ class Reply:
         self.summarizing = bool(self.valves.summary_model and self.finished)
         self.heavy = self.oversize = False
         self.sent: list[Turn] = []  # the turns that the host builds later rounds on
-        self.step_ends: set[StepEnd] = set()
+        self.loop = Loop()
         self.last: tuple[Message, Chat, Shaper] | None = None
 
     async def filtered(self, body: Message, chat: Chat, final: bool) -> Message:
@@ -105,7 +104,7 @@ class Reply:
         if turns != self.history.turns:
             self.history = History(turns, self.history.valves, self.history.refs)
         self.recall.follow(chat.turns[known:])
-        self.step_ends.add(step_end(chat.turns[-1].rounds))
+        self.loop.follow(chat.turns[-1].rounds)
 
     def with_recall(self, body: Message) -> Message:
         choice = self.valves.recall
@@ -133,7 +132,7 @@ class Reply:
                 max(tokens // 3, 6000) if self.caller.adds_tools(body) else tokens // 10
             )
         named = self.recall.named if self.history.refs else None
-        return Shaper(self.model, self.window, system, headroom, named, self.step_ends)
+        return Shaper(self.model, self.window, system, headroom, named, self.loop)
 
     async def shaped(self, shaper: Shaper, body: Message, chat: Chat) -> Shaped:
         return await think(

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from .fit import Fitter
+from .loop import Loop
 from .marks import end_marked, free_marks, led, loop_marked
 from .models import Model, Window
 from .notes import lead_text
@@ -15,12 +16,10 @@ from .turns import (
     Chat,
     Message,
     Round,
-    StepEnd,
     flat,
     framed,
     mended,
     text_of,
-    unmerged,
 )
 
 LEAD_TOKENS = 80  # the summary's frame, and its carrier turn
@@ -50,7 +49,7 @@ class Shaper:
     system: str
     headroom: int
     named: dict[str, str] | None
-    step_ends: set[StepEnd]
+    loop: Loop
 
     def shape(
         self, body: Message, chat: Chat, history: History, summary: Summary
@@ -78,17 +77,11 @@ class Shaper:
         if parts.turns and marks > 0:
             past, marks = end_marked(past), marks - 1
         # Copies, because the host and later filters edit messages in place.
-        body = body | {"messages": [*chat.head, *map(dict, past), *now]}
-        if marks > 0 and self.is_growing(whole.rounds):
+        body = body | {"messages": [*chat.head, *map(dict, past + now)]}
+        # A mark on a round that the host goes on rewriting is paid for and never read.
+        if marks > 0 and self.loop.is_growing(whole.rounds):
             body = loop_marked(body, self.model.relay)
         return Shaped(body, start + dropped, dropped, parts != whole, too_large)
-
-    def is_growing(self, rounds: list[Round]) -> bool:
-        """Whether a tool loop adds to its end. Where the host merges each new call into
-        the message before, a mark would be paid for and never read."""
-        if not rounds or len(rounds[-1]) == 1:
-            return False
-        return unmerged(rounds, self.step_ends)[-1] is rounds[-1]
 
     def fitted(
         self, body: Message, head: list[Message], whole: Parts
@@ -119,7 +112,7 @@ class Shaper:
         room -= count(summary) + size(flat(turns))
         rounds, note = whole.rounds, ""
         if loop and loop_size > room:
-            rounds, note = fitter.running(unmerged(rounds, self.step_ends), room)
+            rounds, note, _ = self.loop.fitted(fitter, rounds, room)
         parts = Parts(summary, turns, framed(whole.question, after=note), rounds)
         if self.model.binds_thinking and parts != whole:
             unsigned = [[without_signatures(first), *rest] for first, *rest in rounds]

@@ -8,14 +8,12 @@ import zlib
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import chain, pairwise
+from itertools import chain
 from typing import Any, NamedTuple
 
 Message = dict[str, Any]
 # An assistant message, the results of its calls, then the images that they returned.
 Round = list[Message]
-# Where a request ended: how many calls its running turn had, and the id of the last.
-StepEnd = tuple[int, object]
 
 NO_QUESTION = {"role": "user", "content": "(The chat begins.)"}
 UNDERSTOOD = {"role": "assistant", "content": "Understood."}
@@ -179,31 +177,6 @@ def mended(rounds: Iterable[Round]) -> list[Round]:
         joined.append(round_)
         said = []
     return joined
-
-
-def step_end(rounds: list[Round]) -> StepEnd:
-    calls = flat(round_[0].get("tool_calls") or [] for round_ in rounds)
-    return len(calls), calls[-1].get("id") if calls else None
-
-
-def unmerged(rounds: list[Round], ends: set[StepEnd]) -> list[Round]:
-    """Up to 0.11.4 the host joins calls with no text between them into one round. This
-    splits it again where an earlier request ended."""
-    steps, before = [], 0
-    for round_ in rounds:
-        first, calls = round_[0], round_[0].get("tool_calls") or []
-        inner = enumerate(calls[:-1], 1)
-        edges = [n for n, call in inner if (before + n, call.get("id")) in ends]
-        before += len(calls)
-        if not edges:
-            steps.append(round_)
-            continue
-        pairs = answered(round_)
-        for start, end in pairwise([0, *edges, len(calls)]):
-            steps.append(round_of(first, pairs[start:end]))
-            first = {"role": "assistant", "content": ""}
-        steps[-1] += filter(is_tool_images, round_[1 + len(calls) :])
-    return steps
 
 
 def flat(groups: Iterable[list[Message]]) -> list[Message]:
