@@ -1191,6 +1191,15 @@ def first_kept(
     return start
 
 
+def newest_images(message: Message, room: int) -> list[Message]:
+    """The host gathers all of a turn's images in one message. They get half the room."""
+    images, most = media_of(message), (room + 1) // 2
+    if len(images) <= most:
+        return [message]
+    note = text_part(f"{TOOL_IMAGES} Older ones are left out to fit the context.")
+    return [message | {"content": [note, *images[-most:]]}] if most > 0 else []
+
+
 class Cut(NamedTuple):
     rounds: list[Round]
     note: str  # of the lost calls, if no result carries it
@@ -1270,14 +1279,13 @@ class Fitter:
                 spare -= cost + MARKER_TOKENS
                 kept.add(id(call))
         round_ = with_calls(round_, [call for call in sent if id(call) in kept])
-        for images in (True, False):
-            messages = [m for m in round_ if images or m["role"] != "user"]
-            bare = size([with_text(message, "") for message in messages], limit)
-            # Half of what is free, so that the next rounds have room without another cut.
-            squeezed = self.squeeze(messages, (limit + bare) // 2)
-            if not exceeds(squeezed, limit):
-                return squeezed
-        return []
+        if round_ and is_tool_images(round_[-1]):
+            spare -= MARKER_TOKENS
+            round_ = round_[:-1] + newest_images(round_[-1], spare // IMAGE_TOKENS)
+        bare = size([with_text(message, "") for message in round_], limit)
+        # Half of what is free, so that the next rounds have room without another cut.
+        squeezed = self.squeeze(round_, (limit + bare) // 2)
+        return [] if exceeds(squeezed, limit) else squeezed
 
     def cleared(self, round_: Round) -> Round:
         """The calls without their results: the form that models do not imitate."""
@@ -1876,10 +1884,11 @@ def end_marked(messages: list[Message]) -> list[Message]:
 def loop_marked(body: Message, relay: str) -> Message:
     """Marks the newest tool result, which the next round repeats. The host drops a mark
     from a result's parts, and each gateway takes only one of the other two forms."""
-    if relay == "openrouter":
-        return body | MARK
     messages = list(body["messages"])
+    # The host moves a turn's images to the end in each round, so they are not repeated.
     at = -2 if is_tool_images(messages[-1]) else -1
+    if relay == "openrouter" and at == -1:
+        return body | MARK
     if relay == "litellm" and messages[at]["role"] == "tool":
         messages[at] = MARK | messages[at]
     return body | {"messages": messages}

@@ -116,6 +116,18 @@ async def test_a_parallel_round_is_not_split_where_an_id_is_used_again(make):
     assert sent[-3:] == parallel
 
 
+@pytest.mark.parametrize("window", [8000, 16_000, 128_000])
+async def test_the_newest_screenshot_stays_when_a_turns_images_overflow(make, window):
+    shots = [{"type": "image_url", "image_url": {"url": f"{n}"}} for n in range(90)]
+    loop = [m for n in range(90) for m in used("shot", key=f"s{n}")]
+    gathered = user([TOOL_IMAGES["content"][0], *shots])
+    sent = await inlet(make(context_window=window), [user(), *loop, gathered])
+    note, *kept = sent[-1]["content"]
+    assert "left out" in note["text"]
+    assert kept == shots[-len(kept) :]
+    assert 0 < 1600 * len(kept) < window / 2
+
+
 async def test_old_history_goes_before_the_running_turns_results(make):
     loop = [user("now"), *used("word " * 5000)]
     sent = await inlet(make(context_window=16_000), [*talk(10, 1000), *loop])

@@ -80,7 +80,8 @@ async def test_a_tool_loop_is_marked_only_in_a_form_that_its_gateway_takes(
     if where == "result":
         loop[4] = loop[4] | {"cache_control": MARKED}
     assert sent[2:] == loop
-    assert session.body.get("cache_control") == (MARKED if where == "body" else None)
+    on_body = where == "body" and not images
+    assert session.body.get("cache_control") == (MARKED if on_body else None)
 
 
 async def test_a_round_that_the_host_keeps_rewriting_is_not_marked(make):

@@ -242,6 +242,18 @@ def test_a_model_gets_back_facts_from_stripped_and_cut_results(host, gateway):
 
 
 @IN_LOOP
+def test_a_turn_of_many_screenshots_still_shows_the_newest(host, gateway):
+    host.set_valves(context_window=16_000)
+    work = Workload().ask("Browse.")
+    for _ in range(12):
+        work.use(("screenshot", {}, PIXEL))
+    assert whole(play(host, work.say("Seen.")))
+    shown = [json.dumps(r.body).count('"type": "image_url"') for r in gateway.chats]
+    assert shown[:4] == [0, 1, 2, 3]
+    assert 0 < min(shown[4:]) <= max(shown) < 9
+
+
+@IN_LOOP
 def test_a_continued_reply_fits(host, gateway):
     chat = Chat(host, history=talk(11, start=100))
     play(host, reading([[2_000_000, 2000]]), chat)

@@ -10,17 +10,21 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from .notes import tool_note
-from .tokens import count, exceeds, fitting, has_reasoning, size, weight
+from .tokens import IMAGE_TOKENS, count, exceeds, fitting, has_reasoning, size, weight
 from .turns import (
+    TOOL_IMAGES,
     Call,
     Message,
     Round,
     calls_of,
     flat,
     framed,
+    is_tool_images,
+    media_of,
     mended,
     ref_of,
     text_of,
+    text_part,
     with_calls,
     with_text,
 )
@@ -51,6 +55,15 @@ def first_kept(
     while 0 < start < len(weights) - 1 and cells[start] == cells[start - 1]:
         start += 1
     return start
+
+
+def newest_images(message: Message, room: int) -> list[Message]:
+    """The host gathers all of a turn's images in one message. They get half the room."""
+    images, most = media_of(message), (room + 1) // 2
+    if len(images) <= most:
+        return [message]
+    note = text_part(f"{TOOL_IMAGES} Older ones are left out to fit the context.")
+    return [message | {"content": [note, *images[-most:]]}] if most > 0 else []
 
 
 class Cut(NamedTuple):
@@ -132,14 +145,13 @@ class Fitter:
                 spare -= cost + MARKER_TOKENS
                 kept.add(id(call))
         round_ = with_calls(round_, [call for call in sent if id(call) in kept])
-        for images in (True, False):
-            messages = [m for m in round_ if images or m["role"] != "user"]
-            bare = size([with_text(message, "") for message in messages], limit)
-            # Half of what is free, so that the next rounds have room without another cut.
-            squeezed = self.squeeze(messages, (limit + bare) // 2)
-            if not exceeds(squeezed, limit):
-                return squeezed
-        return []
+        if round_ and is_tool_images(round_[-1]):
+            spare -= MARKER_TOKENS
+            round_ = round_[:-1] + newest_images(round_[-1], spare // IMAGE_TOKENS)
+        bare = size([with_text(message, "") for message in round_], limit)
+        # Half of what is free, so that the next rounds have room without another cut.
+        squeezed = self.squeeze(round_, (limit + bare) // 2)
+        return [] if exceeds(squeezed, limit) else squeezed
 
     def cleared(self, round_: Round) -> Round:
         """The calls without their results: the form that models do not imitate."""

@@ -53,10 +53,11 @@ def end_marked(messages: list[Message]) -> list[Message]:
 def loop_marked(body: Message, relay: str) -> Message:
     """Marks the newest tool result, which the next round repeats. The host drops a mark
     from a result's parts, and each gateway takes only one of the other two forms."""
-    if relay == "openrouter":
-        return body | MARK
     messages = list(body["messages"])
+    # The host moves a turn's images to the end in each round, so they are not repeated.
     at = -2 if is_tool_images(messages[-1]) else -1
+    if relay == "openrouter" and at == -1:
+        return body | MARK
     if relay == "litellm" and messages[at]["role"] == "tool":
         messages[at] = MARK | messages[at]
     return body | {"messages": messages}
