@@ -231,7 +231,7 @@ async def test_a_message_too_large_by_itself_is_sent_whole_and_the_user_is_told(
     assert (sent[0], sent[-1]) == (system(), user(HUGE))
     assert session.statuses == [
         "Too large for the 8.0k window (assumed: context_window): "
-        "shorten your message, the system prompt or the tools."
+        "shorten your message, files, system prompt or tools."
     ]
 
 

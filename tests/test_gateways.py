@@ -6,7 +6,7 @@ import pytest
 from harness.gateway import Raw, completion, stream
 from harness.openwebui import GATEWAY_KEY, free_port
 from tests.answers import GOOD, OVERFLOWS, PASSING, USABLE, USELESS, ok
-from tests.chats import Session, inlet, marks, reply, talk, text, user
+from tests.chats import Session, inlet, marks, reply, settled, talk, text, user
 
 DUE = [*talk(11), user()]
 ITEM = {"type": "message", "content": [{"type": "output_text", "text": GOOD}]}
@@ -49,6 +49,34 @@ async def test_a_tokenizer_that_is_better_at_russian_is_not_taken_for_truncation
         summary_in(await inlet(summarizing(), [user(), reply(said)] * 11 + [user()]))
         == GOOD
     )
+
+
+async def test_a_count_at_a_windows_size_is_tried_with_less_and_shrinks_no_other_chat(
+    summarizing, gateway
+):
+    gateway.faults.append(Raw(200, completion("doubtful", prompt_tokens=2048)))
+    subject, came = summarizing(), [*talk(11, 350), user()]
+    sent = await inlet(subject, came)
+    assert (marks(sent), "doubtful" in text(sent)) == (list(range(11)), False)
+    first, second, _ = gateway.summaries
+    assert second.tokens < 2048 < first.tokens
+    await inlet(subject, [*talk(11, 350, start=20), user()])
+    assert [r.tokens for r in gateway.summaries[3:]] == [first.tokens]
+
+
+@pytest.mark.parametrize("fault", [Raw(400), Raw(200, delay=2)], ids=["400", "hang"])
+async def test_one_chats_failure_leaves_the_next_its_whole_output_cap(
+    cf, summarizing, gateway, monkeypatch, fault
+):
+    monkeypatch.setattr(cf, "CALL_SECONDS", 0.5)
+    gateway.faults.extend([fault] * 12)
+    subject = summarizing(summary_timeout_seconds=0)
+    await inlet(subject, DUE)
+    await settled(subject)
+    gateway.reset()
+    await inlet(subject, [*talk(11, start=20), user()])
+    await settled(subject)
+    assert [request.body["max_tokens"] for request in gateway.summaries] == [4000]
 
 
 @pytest.mark.parametrize("kind", USABLE)

@@ -56,7 +56,7 @@ class Status:
         if shaped.too_large:
             return (
                 f"Too large for the {window} ({origin}): "
-                "shorten your message, the system prompt or the tools."
+                "shorten your message, files, system prompt or tools."
             )
         return " · ".join(
             [f"Context {short(before)} → {short(after)} tokens", *news.values()]

@@ -20,8 +20,9 @@ from .valves import Valves
 CALL_SECONDS = 600.0
 RETRY_SECONDS = 30.0
 MOST_RETRIES, MOST_SHRINKS = 2, 10
-MOST_PIECE_TOKENS = 48_000
+LEAST_PIECE_TOKENS, MOST_PIECE_TOKENS = 1500, 48_000
 MOST_ANSWER_BYTES = 16_000_000
+WORDY = ("cut_off", "too_long")
 
 
 @dataclass
@@ -42,6 +43,7 @@ class Habits:
     """What a gateway's refusals have taught."""
 
     window: int
+    piece: int = MOST_PIECE_TOKENS
     cap_name: str = "max_tokens"
     stream: bool = False
 
@@ -86,11 +88,24 @@ def transport_failure(error: Exception, url: httpx.URL) -> Fallback:
 
 def truncated(sent: str, read: int) -> bool:
     """Ollama drops what does not fit and answers 200; only its token count tells."""
-    tokens = count(sent)
     han = len(re.findall("[\u3040-\u9fff]", sent))
-    fewest = min(0.65 * tokens, len(sent) / 5.5 + 0.3 * han)  # by any tokenizer
+    fewest = min(0.65 * count(sent), len(sent) / 5.5 + 0.3 * han)  # by any tokenizer
+    return 900 < read < fewest
+
+
+def maybe_truncated(sent: str, read: int) -> bool:
+    """A slight truncation shows only as a count that is a window's size. So does chance."""
     at_window = any(abs(read - 2**power) <= 8 for power in range(10, 19))
-    return read > 900 and read < (tokens if at_window else fewest)
+    return at_window and read < count(sent)
+
+
+def pause_after(failure: Fallback, retries: int) -> float:
+    """Seconds until the next try. Raises the failure if trying again would not help."""
+    wordy = failure.reason in WORDY and retries == 1
+    passing = failure.reason in ("rate_limited", "unreachable") or failure.status >= 500
+    if not (wordy or passing) or retries > MOST_RETRIES or failure.wait > RETRY_SECONDS:
+        raise failure
+    return 0 if wordy else failure.wait or 0.25 * retries
 
 
 class Summarizer:
@@ -103,13 +118,11 @@ class Summarizer:
     def cap(self) -> int:
         return min(self.valves.summary_max_tokens, self.habits.window // 4)
 
-    def piece(self, summary: str, material: str) -> str:
+    def piece(self, summary: str, material: str, most: int) -> str:
         """As much of the material as fits, ending with a turn where that is near."""
         frame = count("".join(prompt(self.valves.summary_prompt, summary, "", 0)))
-        room = int(self.habits.window * 0.85) - self.cap - frame
-        if room < 64:
-            raise Fallback("overflow")
-        piece = fitting(material, min(room, MOST_PIECE_TOKENS))
+        room = min(most, int(self.habits.window * 0.85) - self.cap - frame)
+        piece = fitting(material, room) if room >= 64 else ""
         if len(piece) < len(material):
             for edge in ("</past_reply>\n", "\n", " "):
                 if (at := piece.rfind(edge, len(piece) // 2)) > 0:
@@ -118,44 +131,45 @@ class Summarizer:
 
     async def fold(self, summary: str, material: str) -> tuple[str, int]:
         """A new summary, and how many characters of `material` it took in."""
-        retries, words = 0, min(400, max(20, self.cap // 5))
+        habits, most, retries, words = self.habits, self.habits.piece, 0, 400
         for _ in range(MOST_SHRINKS + MOST_RETRIES):
-            piece = await asyncio.to_thread(self.piece, summary, material)
+            piece = await asyncio.to_thread(self.piece, summary, material, most)
+            if not piece:
+                break
+            words = min(words, max(20, self.cap // 5))
             texts = prompt(self.valves.summary_prompt, summary, piece, words)
-            tried = await asyncio.to_thread(count, "".join(texts)) + self.cap
+            tokens = await asyncio.to_thread(count, "".join(texts))
             try:
                 answer = await self.call(*texts)
-                return await asyncio.to_thread(self.accepted, answer, texts), len(piece)
+                if text := await asyncio.to_thread(self.accepted, answer, texts):
+                    return text, len(piece)
+                most = await asyncio.to_thread(count, piece) * 4 // 5
             except Overflow as overflow:
+                tried = tokens + self.cap
                 told = overflow.limit if overflow.limit >= 512 else tried // 2
-                self.habits.window = min(told, tried * 4 // 5)
-                words = min(words, max(20, self.cap // 5))
+                habits.window = min(told, tried * 4 // 5)
             except Fallback as failure:
                 if (
                     failure.reason == "timeout"
                 ):  # so that a slow model gets on next time
-                    self.habits.window = min(self.habits.window, max(4096, tried // 2))
-                retries += 1
-                passing = failure.reason in ("rate_limited", "unreachable")
-                wordy = failure.reason in ("cut_off", "too_long") and retries == 1
-                if retries > MOST_RETRIES or failure.wait > RETRY_SECONDS:
-                    raise
-                if wordy:
+                    habits.piece = min(most, max(LEAST_PIECE_TOKENS, tokens // 2))
+                if failure.reason in WORDY:
                     words //= 2
-                elif passing or failure.status >= 500:
-                    await asyncio.sleep(failure.wait or 0.25 * retries)
-                else:
-                    raise
+                retries += 1
+                await asyncio.sleep(pause_after(failure, retries))
+        # No size worked, so the refusals say nothing that other chats should go by.
+        habits.window = self.endpoint.window
         raise Fallback("overflow")
 
-    def accepted(self, answer: Answer, texts: tuple[str, str]) -> str:
+    def accepted(self, answer: Answer, texts: tuple[str, str]) -> str | None:
+        """The summary, or None if it has to be tried with less to be sure."""
         if truncated("".join(texts), answer.prompt_tokens):
             raise Overflow(answer.prompt_tokens * 3 // 2)
         text = summary_text(answer)
         # Some servers ignore the cap.
         if count(text) > max(2 * self.cap, 1000):
             raise Fallback("too_long")
-        return text
+        return None if maybe_truncated("".join(texts), answer.prompt_tokens) else text
 
     def payload(self, system: str, user: str) -> Message:
         """No `user` (agent gateways keep a session for it), tools or temperature."""
@@ -164,11 +178,8 @@ class Summarizer:
         payload: Message = {"model": endpoint.model, "stream": habits.stream}
         if endpoint.protocol == "responses":
             cap = {"max_output_tokens": self.cap} if habits.cap_name else {}
-            return (
-                payload
-                | cap
-                | {"instructions": system, "input": [asked], "store": False}
-            )
+            texts = {"instructions": system, "input": [asked]}
+            return payload | cap | texts | {"store": False}
         payload["messages"] = [{"role": "system", "content": system}, asked]
         if endpoint.protocol == "ollama":
             return payload | {"options": endpoint.options | {"num_predict": self.cap}}
@@ -178,9 +189,8 @@ class Summarizer:
         endpoint, started = self.endpoint, time.monotonic()
         response, body = await self.post(self.payload(system, user))
         while response.status_code in (400, 422):
-            if isinstance(failure_of(400, {}, body), Overflow) or not self.habits.learn(
-                body
-            ):
+            too_large = isinstance(failure_of(400, {}, body), Overflow)
+            if too_large or not self.habits.learn(body):
                 break
             response, body = await self.post(self.payload(system, user))
         if not response.is_success:
