@@ -8,7 +8,7 @@ required_open_webui_version: 0.9.1
 
 # Built from src/openwebui_context_filter/plugin with `./run build`. Edit it there.
 # To read it from the top down, start at `class Filter`, at the end.
-# It connects to the summarizer (`Summarizer.post`), lets tiktoken fetch its vocabulary
+# It connects to the summarizer (`post`), lets tiktoken fetch its vocabulary
 # (`Vocabulary`), and writes one table of the host's database (`SummaryTable`).
 
 import asyncio
@@ -2217,15 +2217,10 @@ def prompt(instructions: str, summary: str, piece: str, words: int) -> tuple[str
     return instructions.strip() or INSTRUCTIONS, user
 
 
-# ---- summarizer ----------------------------------------------------------------------
-# The direct call to a gateway, adapted to what that gateway accepts.
+# ---- transport -----------------------------------------------------------------------
+# One HTTP request to a gateway, over the route that the host's own requests take.
 
-CALL_SECONDS = 600.0
-RETRY_SECONDS = 30.0
-MOST_RETRIES, MOST_SHRINKS = 2, 10
-LEAST_PIECE_TOKENS, MOST_PIECE_TOKENS = 1500, 48_000
 MOST_ANSWER_BYTES = 16_000_000
-WORDY = ("cut_off", "too_long")
 
 
 @dataclass
@@ -2239,6 +2234,89 @@ class Endpoint:
     headers: dict[str, str] = field(repr=False)
     verify: ssl.SSLContext | bool = True
     options: Message = field(default_factory=dict)
+
+
+def is_azure(config: Message) -> bool:
+    return bool(config.get("azure")) or config.get("provider") == "azure"
+
+
+def route(base: str, model: str, config: Message) -> tuple[str, str]:
+    """The address and protocol of a call on an OpenAI-style connection."""
+    responses = config.get("api_type") == "responses"
+    path = "responses" if responses else "chat/completions"
+    if is_azure(config) and not re.search("/openai/v1(/|$)", base):
+        deployment = urllib.parse.quote(model, safe="")
+        version = config.get("api_version") or "2023-03-15-preview"
+        path = f"openai/deployments/{deployment}/{path}?api-version={version}"
+    return f"{base}/{path}", "responses" if responses else "chat_completions"
+
+
+@cache
+def system_trust() -> ssl.SSLContext:
+    """The host trusts the system's certificates, where httpx would take certifi's."""
+    return ssl.create_default_context()
+
+
+def proxy_for(url: httpx.URL) -> str | None:
+    """By the rules of aiohttp, the host's client: httpx would obey ALL_PROXY too, and
+    reads NO_PROXY in another way."""
+    proxy = urllib.request.getproxies().get(url.scheme, "")
+    if not proxy.lower().startswith("http://") or urllib.request.proxy_bypass(url.host):
+        return None
+    return proxy
+
+
+def client_for(endpoint: Endpoint) -> httpx.AsyncClient:
+    url = httpx.URL(endpoint.url)
+    return httpx.AsyncClient(
+        auth=(url.username, url.password) if url.userinfo else None,
+        proxy=proxy_for(url),
+        timeout=httpx.Timeout(None, connect=10),
+        trust_env=False,
+        verify=system_trust() if endpoint.verify is True else endpoint.verify,
+    )
+
+
+def transport_failure(error: Exception, url: httpx.URL) -> Fallback:
+    if "CERTIFICATE_VERIFY_FAILED" in str(error):
+        return Fallback("tls_failed")
+    unconnected = httpx.ConnectError | httpx.ConnectTimeout | httpx.ProxyError
+    proxied = isinstance(error, unconnected) and proxy_for(url)
+    return Fallback("proxy_failed" if proxied else "unreachable")
+
+
+async def post(
+    endpoint: Endpoint, payload: Message, seconds: float
+) -> tuple[httpx.Response, str]:
+    body, headers = bytearray(), endpoint.headers
+    try:
+        url = httpx.URL(endpoint.url, userinfo=b"")  # httpx logs the address
+        async with (
+            asyncio.timeout(seconds),
+            await asyncio.to_thread(client_for, endpoint) as client,
+            client.stream("POST", url, json=payload, headers=headers) as response,
+        ):
+            async for chunk in response.aiter_bytes():
+                body += chunk
+                if len(body) > MOST_ANSWER_BYTES:
+                    raise Fallback("too_long")
+    except (TimeoutError, httpx.ReadTimeout):
+        raise Fallback("timeout") from None
+    except (httpx.InvalidURL, httpx.LocalProtocolError, UnicodeEncodeError):
+        raise Fallback("connection_incomplete") from None
+    except httpx.HTTPError as error:
+        raise transport_failure(error, url) from None
+    return response, body.decode(errors="replace")
+
+
+# ---- summarizer ----------------------------------------------------------------------
+# Folds a transcript into a summary, adapting to what the gateway accepts.
+
+CALL_SECONDS = 600.0
+RETRY_SECONDS = 30.0
+MOST_RETRIES, MOST_SHRINKS = 2, 10
+LEAST_PIECE_TOKENS, MOST_PIECE_TOKENS = 1500, 48_000
+WORDY = ("cut_off", "too_long")
 
 
 @dataclass
@@ -2263,30 +2341,6 @@ class Habits:
         else:
             return False
         return True
-
-
-@cache
-def system_trust() -> ssl.SSLContext:
-    """The host trusts the system's certificates, where httpx would take certifi's."""
-    return ssl.create_default_context()
-
-
-def client_for(endpoint: Endpoint) -> httpx.AsyncClient:
-    verify = system_trust() if endpoint.verify is True else endpoint.verify
-    url, timeout = httpx.URL(endpoint.url), httpx.Timeout(None, connect=10)
-    login = (url.username, url.password) if url.userinfo else None
-    return httpx.AsyncClient(verify=verify, timeout=timeout, auth=login)
-
-
-def transport_failure(error: Exception, url: httpx.URL) -> Fallback:
-    if "CERTIFICATE_VERIFY_FAILED" in str(error):
-        return Fallback("tls_failed")
-    proxied = {url.scheme, "all"} & set(urllib.request.getproxies())
-    unconnected = httpx.ConnectError | httpx.ConnectTimeout | httpx.ProxyError
-    if proxied and isinstance(error, unconnected):
-        if not urllib.request.proxy_bypass(url.host):
-            return Fallback("proxy_failed")
-    return Fallback("unreachable")
 
 
 def truncated(sent: str, read: int) -> bool:
@@ -2390,12 +2444,13 @@ class Summarizer:
 
     async def call(self, system: str, user: str) -> Answer:
         endpoint, started = self.endpoint, time.monotonic()
-        response, body = await self.post(self.payload(system, user))
+        seconds = max(CALL_SECONDS, 2 * self.valves.summary_timeout_seconds)
+        response, body = await post(endpoint, self.payload(system, user), seconds)
         while response.status_code in (400, 422):
             too_large = isinstance(failure_of(400, {}, body), Overflow)
             if too_large or not self.habits.learn(body):
                 break
-            response, body = await self.post(self.payload(system, user))
+            response, body = await post(endpoint, self.payload(system, user), seconds)
         if not response.is_success:
             raise failure_of(response.status_code, response.headers, body)
         try:
@@ -2411,30 +2466,6 @@ class Summarizer:
             seconds=f"{time.monotonic() - started:.1f}",
         )
         return answer
-
-    async def post(self, payload: Message) -> tuple[httpx.Response, str]:
-        endpoint, body = self.endpoint, bytearray()
-        seconds = max(CALL_SECONDS, 2 * self.valves.summary_timeout_seconds)
-        try:
-            url = httpx.URL(endpoint.url, userinfo=b"")  # httpx logs the address
-            async with (
-                asyncio.timeout(seconds),
-                await asyncio.to_thread(client_for, endpoint) as client,
-                client.stream(
-                    "POST", url, json=payload, headers=endpoint.headers
-                ) as response,
-            ):
-                async for chunk in response.aiter_bytes():
-                    body += chunk
-                    if len(body) > MOST_ANSWER_BYTES:
-                        raise Fallback("too_long")
-        except (TimeoutError, httpx.ReadTimeout):
-            raise Fallback("timeout") from None
-        except (httpx.InvalidURL, httpx.LocalProtocolError, UnicodeEncodeError):
-            raise Fallback("connection_incomplete") from None
-        except httpx.HTTPError as error:
-            raise transport_failure(error, url) from None
-        return response, body.decode(errors="replace")
 
 
 # ---- table ---------------------------------------------------------------------------
@@ -2841,21 +2872,6 @@ class Caller:
                 message = Tagged(framed(message, own))
             tagged.append(message)
         return tagged[::-1]
-
-
-def is_azure(config: Message) -> bool:
-    return bool(config.get("azure")) or config.get("provider") == "azure"
-
-
-def route(base: str, model: str, config: Message) -> tuple[str, str]:
-    """The address and protocol of a call on an OpenAI-style connection."""
-    responses = config.get("api_type") == "responses"
-    path = "responses" if responses else "chat/completions"
-    if is_azure(config) and not re.search("/openai/v1(/|$)", base):
-        deployment = urllib.parse.quote(model, safe="")
-        version = config.get("api_version") or "2023-03-15-preview"
-        path = f"openai/deployments/{deployment}/{path}?api-version={version}"
-    return f"{base}/{path}", "responses" if responses else "chat_completions"
 
 
 # ---- store ---------------------------------------------------------------------------

@@ -198,6 +198,31 @@ async def test_a_dead_proxy_is_named(summarizing, caplog, monkeypatch):
     assert "reason=proxy_failed" in caplog.text
 
 
+@pytest.mark.parametrize(
+    "env",
+    [
+        {"all_proxy": "socks5://{}"},
+        {"http_proxy": "https://{}"},
+        {"https_proxy": "http://{}", "no_proxy": "fd00::/8"},
+        {"http_proxy": "http://{}", "no_proxy": "other, 127.0.0.1"},
+    ],
+)
+async def test_a_proxy_that_the_host_would_not_use_is_not_used(
+    summarizing, monkeypatch, env
+):
+    for name, value in ({"no_proxy": ""} | env).items():
+        monkeypatch.setenv(name, value.format(f"127.0.0.1:{free_port()}"))
+    assert "SUMMARY" in text(await inlet(summarizing(), DUE))
+
+
+async def test_a_live_proxy_carries_the_call(summarizing, gateway, monkeypatch):
+    monkeypatch.setenv("http_proxy", gateway.root)
+    monkeypatch.setenv("no_proxy", "")
+    address = f"http://127.0.0.1:{free_port()}/v1"
+    assert "SUMMARY" in text(await inlet(summarizing(summary_base_url=address), DUE))
+    assert gateway.summaries[0].path == f"{address}/chat/completions"
+
+
 async def test_an_untrusted_certificate_is_named(summarizing, caplog, respx_mock):
     failure = httpx.ConnectError(str(ssl.SSLError("[SSL: CERTIFICATE_VERIFY_FAILED]")))
     respx_mock.post("https://localhost/v1/chat/completions").mock(side_effect=failure)

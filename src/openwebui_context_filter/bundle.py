@@ -11,8 +11,8 @@ from . import __version__
 # Each module imports only from those before it.
 MODULES = """
     turns tokens scrub notes valves strip fit loop archive recall models marks report
-    answers prompt summarizer table host store policy forecast compress shape status phase2 reply
-    probe filter
+    answers prompt transport summarizer table host store policy forecast compress shape
+    status phase2 reply probe filter
 """
 DESCRIPTION = "Keeps long, tool-heavy chats inside the model's window and cheap to run."
 HEADER = f'''"""
@@ -25,7 +25,7 @@ required_open_webui_version: 0.9.1
 
 # Built from src/openwebui_context_filter/plugin with `./run build`. Edit it there.
 # To read it from the top down, start at `class Filter`, at the end.
-# It connects to the summarizer (`Summarizer.post`), lets tiktoken fetch its vocabulary
+# It connects to the summarizer (`post`), lets tiktoken fetch its vocabulary
 # (`Vocabulary`), and writes one table of the host's database (`SummaryTable`).
 '''
 # The host's loader rewrites these wherever they stand, comments included.

@@ -11,8 +11,9 @@ from .prompt import transcript
 from .report import Fallback, Skip, log, log_error, log_fallback
 from .store import Recent, Store
 from .strip import Stripped, status_pattern, strip_turn
-from .summarizer import MOST_PIECE_TOKENS, Endpoint, Habits, Summarizer
+from .summarizer import MOST_PIECE_TOKENS, Habits, Summarizer
 from .table import Scope, Summary
+from .transport import Endpoint
 from .valves import Valves
 
 MOST_CALLS, MOST_JOBS = 4, 128

@@ -12,8 +12,8 @@ from typing import Any
 
 from .models import Model, dig, meant
 from .report import Skip
-from .summarizer import Endpoint
 from .table import SummaryTable
+from .transport import Endpoint, is_azure, route
 from .turns import (
     FILE_TAGS,
     NO_QUESTION,
@@ -282,18 +282,3 @@ class Caller:
                 message = Tagged(framed(message, own))
             tagged.append(message)
         return tagged[::-1]
-
-
-def is_azure(config: Message) -> bool:
-    return bool(config.get("azure")) or config.get("provider") == "azure"
-
-
-def route(base: str, model: str, config: Message) -> tuple[str, str]:
-    """The address and protocol of a call on an OpenAI-style connection."""
-    responses = config.get("api_type") == "responses"
-    path = "responses" if responses else "chat/completions"
-    if is_azure(config) and not re.search("/openai/v1(/|$)", base):
-        deployment = urllib.parse.quote(model, safe="")
-        version = config.get("api_version") or "2023-03-15-preview"
-        path = f"openai/deployments/{deployment}/{path}?api-version={version}"
-    return f"{base}/{path}", "responses" if responses else "chat_completions"

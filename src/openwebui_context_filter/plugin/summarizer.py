@@ -1,19 +1,15 @@
-"""The direct call to a gateway, adapted to what that gateway accepts."""
+"""Folds a transcript into a summary, adapting to what the gateway accepts."""
 
 import asyncio
 import re
-import ssl
 import time
-import urllib.request
-from dataclasses import dataclass, field
-from functools import cache
-
-import httpx
+from dataclasses import dataclass
 
 from .answers import Answer, Overflow, failure_of, read_answer, summary_text
 from .prompt import prompt
 from .report import Fallback, log
 from .tokens import count, fitting
+from .transport import Endpoint, post
 from .turns import Message
 from .valves import Valves
 
@@ -21,21 +17,7 @@ CALL_SECONDS = 600.0
 RETRY_SECONDS = 30.0
 MOST_RETRIES, MOST_SHRINKS = 2, 10
 LEAST_PIECE_TOKENS, MOST_PIECE_TOKENS = 1500, 48_000
-MOST_ANSWER_BYTES = 16_000_000
 WORDY = ("cut_off", "too_long")
-
-
-@dataclass
-class Endpoint:
-    """The key is in `headers`, which go to `url` alone: redirects are not followed."""
-
-    url: str = field(repr=False)
-    model: str
-    protocol: str
-    window: int
-    headers: dict[str, str] = field(repr=False)
-    verify: ssl.SSLContext | bool = True
-    options: Message = field(default_factory=dict)
 
 
 @dataclass
@@ -60,30 +42,6 @@ class Habits:
         else:
             return False
         return True
-
-
-@cache
-def system_trust() -> ssl.SSLContext:
-    """The host trusts the system's certificates, where httpx would take certifi's."""
-    return ssl.create_default_context()
-
-
-def client_for(endpoint: Endpoint) -> httpx.AsyncClient:
-    verify = system_trust() if endpoint.verify is True else endpoint.verify
-    url, timeout = httpx.URL(endpoint.url), httpx.Timeout(None, connect=10)
-    login = (url.username, url.password) if url.userinfo else None
-    return httpx.AsyncClient(verify=verify, timeout=timeout, auth=login)
-
-
-def transport_failure(error: Exception, url: httpx.URL) -> Fallback:
-    if "CERTIFICATE_VERIFY_FAILED" in str(error):
-        return Fallback("tls_failed")
-    proxied = {url.scheme, "all"} & set(urllib.request.getproxies())
-    unconnected = httpx.ConnectError | httpx.ConnectTimeout | httpx.ProxyError
-    if proxied and isinstance(error, unconnected):
-        if not urllib.request.proxy_bypass(url.host):
-            return Fallback("proxy_failed")
-    return Fallback("unreachable")
 
 
 def truncated(sent: str, read: int) -> bool:
@@ -187,12 +145,13 @@ class Summarizer:
 
     async def call(self, system: str, user: str) -> Answer:
         endpoint, started = self.endpoint, time.monotonic()
-        response, body = await self.post(self.payload(system, user))
+        seconds = max(CALL_SECONDS, 2 * self.valves.summary_timeout_seconds)
+        response, body = await post(endpoint, self.payload(system, user), seconds)
         while response.status_code in (400, 422):
             too_large = isinstance(failure_of(400, {}, body), Overflow)
             if too_large or not self.habits.learn(body):
                 break
-            response, body = await self.post(self.payload(system, user))
+            response, body = await post(endpoint, self.payload(system, user), seconds)
         if not response.is_success:
             raise failure_of(response.status_code, response.headers, body)
         try:
@@ -208,27 +167,3 @@ class Summarizer:
             seconds=f"{time.monotonic() - started:.1f}",
         )
         return answer
-
-    async def post(self, payload: Message) -> tuple[httpx.Response, str]:
-        endpoint, body = self.endpoint, bytearray()
-        seconds = max(CALL_SECONDS, 2 * self.valves.summary_timeout_seconds)
-        try:
-            url = httpx.URL(endpoint.url, userinfo=b"")  # httpx logs the address
-            async with (
-                asyncio.timeout(seconds),
-                await asyncio.to_thread(client_for, endpoint) as client,
-                client.stream(
-                    "POST", url, json=payload, headers=endpoint.headers
-                ) as response,
-            ):
-                async for chunk in response.aiter_bytes():
-                    body += chunk
-                    if len(body) > MOST_ANSWER_BYTES:
-                        raise Fallback("too_long")
-        except (TimeoutError, httpx.ReadTimeout):
-            raise Fallback("timeout") from None
-        except (httpx.InvalidURL, httpx.LocalProtocolError, UnicodeEncodeError):
-            raise Fallback("connection_incomplete") from None
-        except httpx.HTTPError as error:
-            raise transport_failure(error, url) from None
-        return response, body.decode(errors="replace")
