@@ -86,11 +86,9 @@ def test_a_model_that_cannot_be_called_is_skipped_with_its_reason(host, gateway)
         ({"summary_model": "piped"}, "model_is_pipe"),
         ({"summary_model": "nope"}, "model_unknown"),
         ({"summary_model": "other.summarizer"}, "model_unknown"),
-        (
-            {"summary_model": "summarizer", "summary_base_url": f"{host.url}/api"},
-            "own_api",
-        ),
     ]
+    for own in (f"{host.url}/api", f"http://LocalHost:{host.port}/openai/"):
+        cases.append(({"summary_model": "chat", "summary_base_url": own}, "own_api"))
     for valves, reason in cases:
         host.set_valves(**valves)
         before = host.new_log().count(f"cache_skip | reason={reason}")

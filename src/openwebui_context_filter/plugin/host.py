@@ -259,9 +259,11 @@ class Caller:
         """The address may be a base, or name the protocol's own path."""
         url = urllib.parse.urlsplit(address)
         base = re.sub("/(chat/completions|responses)$", "", url.path.rstrip("/"))
-        itself = self.version and url.netloc == self.request.url.netloc
-        if itself and base in ("/api", "/api/v1", "/openai", "/ollama/v1"):
-            raise Skip("own_api")
+        if self.version and base in ("/api", "/api/v1", "/openai", "/ollama/v1"):
+            _, port = self.request.scope.get("server") or ("", 0)
+            local = (f"{name}:{port}" for name in ("localhost", "127.0.0.1", "[::1]"))
+            if url.netloc.lower() in (self.request.url.netloc, *local):
+                raise Skip("own_api")
         responses = url.path.rstrip("/").endswith("/responses")
         path, protocol = route(base, "", {"api_type": "responses" * responses})
         return url._replace(path=path).geturl(), protocol
