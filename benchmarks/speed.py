@@ -121,6 +121,7 @@ def cases(bench, turns, rounds):
     history = reading([HEAVY_TURN] * turns).messages()
     tools, blocks = wire([*history, NEXT]), wire([*as_blocks(history), NEXT])
     loop = reading([[8000] * rounds]).messages()[:-1]
+    chatty = wire([*reading([[1200] * 5] * turns * 2).messages(), NEXT])
     before, late = wire(loop[:-2]), wire(loop)
     return {
         "inlet, tool messages": lambda: bench.inlet(tools),
@@ -128,6 +129,7 @@ def cases(bench, turns, rounds):
         "inlet, looking up a summary": lambda: bench.inlet(
             tools, summary_model="summarizer"
         ),
+        "inlet, many small results": lambda: bench.inlet(chatty),
         "request, last round of a loop": lambda: bench.late_round(before, late),
         "recall, first search": lambda: bench.recall(tools, later=False),
         "recall, slowest later search": lambda: bench.recall(tools, later=True),

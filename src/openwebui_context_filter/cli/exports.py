@@ -62,7 +62,8 @@ class Values:
             elif mark in "{":
                 yield self.value()
             else:
-                raise Problem("The file is not an Open WebUI chat export.")
+                found = f"it has {mark!r} where a chat's JSON should begin"
+                raise Problem(f"The file is not an Open WebUI chat export: {found}.")
 
 
 def database_records(path: Path) -> Iterator[Any]:
