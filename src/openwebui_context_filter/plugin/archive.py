@@ -163,7 +163,8 @@ class Archive:
             self.index.executemany("INSERT INTO chunk(rowid, text) VALUES (?, ?)", rows)
         self.indexed = len(self.chunks)
         hits = self.index.execute(
-            "SELECT rowid, -rank FROM chunk WHERE chunk MATCH ? ORDER BY rank LIMIT ?",
+            "SELECT rowid, -bm25(chunk) FROM chunk WHERE chunk MATCH ?"
+            " ORDER BY 2 DESC LIMIT ?",
             (" OR ".join(search_terms(query)) or '""', MOST_HITS),
         ).fetchall()
         scores: dict[int, float] = defaultdict(float)
