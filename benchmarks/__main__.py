@@ -62,10 +62,21 @@ def cost_command(
 
 
 @app.command("speed")
-def speed_command(repeats: int = 9):
+def speed_command(
+    transcripts: Annotated[
+        list[str] | None, typer.Argument(help="Time inlet on these instead.")
+    ] = None,
+    repeats: int = 9,
+):
     """Time and memory of inlet, request, recall and replay."""
-
-    asyncio.run(show_each(speed.measure(repeats)))
+    with Gateway() as gateway:
+        bench = speed.Bench(gateway)
+        rows = (
+            speed.measure_transcripts(bench, transcripts, repeats)
+            if transcripts
+            else speed.measure(bench, repeats)
+        )
+        asyncio.run(show_each(rows))
 
 
 @app.command("memory")

@@ -12,11 +12,12 @@ import tempfile
 import time
 import timeit
 import tracemalloc
+from functools import partial
 from pathlib import Path
 
 from harness.plugin import load
 from harness.provider import request_tokens
-from harness.workloads import HEAVY_TURN, reading
+from harness.workloads import HEAVY_TURN, reading, transcript
 
 TURNS = 54  # of HEAVY_TURN: 1.67M tokens
 NEXT = {"role": "user", "content": "Go on."}
@@ -82,22 +83,36 @@ async def timed(awaitable):
 
 
 class Bench:
-    def __init__(self):
-        self.module = load()
+    def __init__(self, gateway):
+        self.gateway, self.module = gateway, load()
         self.module.VOCABULARY.load().join()
         self.module.LOGGER.setLevel(logging.INFO)
         self.module.LOGGER.addHandler(logging.FileHandler(os.devnull))
 
-    def fresh(self, **valves):
-        """A filter that has counted nothing yet, and the metadata of a reply."""
+    def forget_counts(self):
         self.module.VOCABULARY.counts.clear()
         self.module.VOCABULARY.weights.clear()
+
+    def fresh(self, **valves):
+        """A filter that has counted nothing yet, and the metadata of a reply."""
+        self.forget_counts()
         subject = self.module.Filter()
         subject.valves = subject.Valves(**valves)
         return subject, {"chat_id": "c", "message_id": "m", "tools": {"read_file": {}}}
 
-    async def inlet(self, text, **valves):
-        subject, _ = self.fresh(**valves)
+    async def inlet(self, text):
+        subject, _ = self.fresh()
+        body, base = parsed(text)
+        return base, *await timed(subject.inlet(body))
+
+    async def summarized(self, text):
+        """A steady chat: its summary exists, and is found by a hash of the history."""
+        subject, _ = self.fresh(
+            summary_model="summarizer", summary_base_url=self.gateway.url
+        )
+        await subject.inlet(json.loads(text))
+        self.gateway.reset()
+        self.forget_counts()
         body, base = parsed(text)
         return base, *await timed(subject.inlet(body))
 
@@ -126,9 +141,7 @@ def cases(bench, turns, rounds):
     return {
         "inlet, tool messages": lambda: bench.inlet(tools),
         "inlet, details blocks": lambda: bench.inlet(blocks),
-        "inlet, looking up a summary": lambda: bench.inlet(
-            tools, summary_model="summarizer"
-        ),
+        "inlet, with a summary": lambda: bench.summarized(tools),
         "inlet, many small results": lambda: bench.inlet(chatty),
         "request, last round of a loop": lambda: bench.late_round(before, late),
         "recall, first search": lambda: bench.recall(tools, later=False),
@@ -138,6 +151,14 @@ def cases(bench, turns, rounds):
 
 async def median(case, repeats):
     return map(statistics.median, zip(*[await case() for _ in range(repeats)]))
+
+
+def ratios(base, seconds, stall):
+    return {
+        "ms": round(1000 * seconds, 1),
+        "x json.loads": round(seconds / base, 2),
+        "stall x json.loads": round(stall / base, 2),
+    }
 
 
 async def peak_bytes(case):
@@ -170,8 +191,18 @@ def replay(chats, turns):
         return time.perf_counter() - started, int(out.split()[-1])
 
 
-async def measure(repeats):
-    bench = Bench()
+async def measure_transcripts(bench, paths, repeats):
+    """Each as it is, and repeated to the size of the built history."""
+    for path in paths:
+        messages = transcript(path).messages()
+        for times in (1, round(1_670_000 / request_tokens({"messages": messages}))):
+            text = wire([*messages * times, NEXT])
+            for case in (bench.inlet, bench.summarized):
+                row = ratios(*await median(partial(case, text), repeats))
+                yield {"work": f"{case.__name__}, {times} x {Path(path).name}"} | row
+
+
+async def measure(bench, repeats):
     size = request_tokens({"messages": reading([HEAVY_TURN] * TURNS).messages()})
     print(f"History: {size:,} tokens. Loop: 200 rounds. Medians of {repeats} runs.")
     large, tenfold, small = (
@@ -185,9 +216,7 @@ async def measure(repeats):
         _, few, _ = await median(small[name], repeats)
         yield {
             "work": name,
-            "ms": round(1000 * seconds, 1),
-            "x json.loads": round(seconds / base, 2),
-            "stall x json.loads": round(stall / base, 2),
+            **ratios(base, seconds, stall),
             "10x input: time": round(more / seconds, 1),
             "10x input: memory": round(
                 await peak_bytes(tenfold[name]) / await peak_bytes(case), 1
