@@ -61,17 +61,20 @@ async def test_a_summary_is_not_used_on_an_edited_branch_and_is_on_coming_back(
     subject = summarizing()
     original = [user("q"), *used("a" * 9000), reply(), *talk(10), user()]
     assert "SUMMARY-1" in text(await inlet(subject, original))
-    for number, (index, content) in enumerate(
-        [(2, "a" * 8999 + "b"), (6, "edit"), (7, "edit")], 2
-    ):
-        edited = [
-            m | {"content": content} if n == index else m
-            for n, m in enumerate(original)
-        ]
+    edits = [
+        (0, user("edit")),
+        (1, used("", "write_file")[0]),
+        (1, used("", path="other")[0]),
+        *((2, used("a" * at + "b" + "a" * (8999 - at))[1]) for at in (4500, 8999)),
+        (6, user("edit")),
+        (7, reply("edit")),
+    ]
+    for number, (index, message) in enumerate(edits, 2):
+        edited = [*original[:index], message, *original[index + 1 :]]
         assert f"SUMMARY-{number}" in text(await inlet(subject, edited))
     tagged = [user("<attached_files>\n<file/>\n</attached_files>\n\nq"), *original[1:]]
     assert "SUMMARY-1" in text(await inlet(subject, tagged))
-    assert len(gateway.summaries) == 4
+    assert len(gateway.summaries) == 1 + len(edits)
 
 
 async def test_users_do_not_share_summaries(summarizing, gateway):

@@ -5,6 +5,7 @@ import types
 import pytest
 import sqlalchemy
 
+from harness.workloads import Workload
 from tests.chats import FIXTURES, Session, marks, talk, text, user
 
 
@@ -37,11 +38,24 @@ def rows(db):
     ).fetchall()
 
 
+def stored_chat():
+    """The chat that the fixture was written for: short turns and long, with calls."""
+    work = Workload()
+    for n in range(12):
+        work.ask("Что в файле?")
+        work.use(("read_file", {"path": f"{n}.txt"}, "строка\n" * 100 * n + "end"))
+        function = work.turns[-1][1][0]["tool_calls"][0]["function"]
+        function["arguments"] = function["arguments"].replace(" ", "")  # as it is saved
+        work.say(f"answer {n}")
+    return work
+
+
 async def test_a_table_of_format_1_opens_whole(summarizing, gateway, db):
     db.executescript((FIXTURES / "summaries-format-1.sql").read_text(encoding="utf-8"))
-    sent = await Session(summarizing()).request([*talk(12), user()])
+    sent = await Session(summarizing()).request([*stored_chat().messages(), user()])
     assert "SUMMARY-1 MARK-0000" in sent[0]["content"]
-    assert marks(sent) == list(range(12))
+    assert "5.txt" in sent[0]["content"]
+    assert marks(sent) == [*range(12), 5001, 5005, 5009]
     assert not gateway.summaries
 
 

@@ -172,7 +172,7 @@ class Reply:
     ) -> None:
         came, sent = body["messages"], shaped.body["messages"]
         after = before if sent == came else approximate(sent)
-        results = [sum(m.get("role") == "tool" for m in side) for side in (came, sent)]
+        results = [[m.get("role") for m in side].count("tool") for side in (came, sent)]
         covered = self.summary.turns
         log(
             "trigger",

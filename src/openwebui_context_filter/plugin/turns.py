@@ -89,14 +89,11 @@ def is_question(message: Message) -> bool:
 
 def digest(texts: Iterable[str]) -> str:
     """Identifies content. Long texts enter by checksum, which is several times faster."""
-    state = hashlib.sha256()
-    for text in texts:
-        data = text.encode(errors="surrogatepass")
-        long = len(data) > 4096
-        state.update(
-            b"%d:%b" % (len(data), b"%d;" % zlib.crc32(data) if long else data)
-        )
-    return state.hexdigest()
+    # UTF-8 has neither of these two bytes.
+    data = b"\xff".join([text.encode("utf-8", "surrogatepass") for text in texts])
+    if len(data) > 4096:
+        data = b"\xfe%d:%d" % (len(data), zlib.crc32(data))
+    return hashlib.sha256(data).hexdigest()
 
 
 def ref_of(text: str) -> str:
@@ -195,8 +192,11 @@ class Turn:
         for part in media_of(self.question):
             image = part.get("image_url")
             texts.append(str(image.get("url") if isinstance(image, dict) else part))
-        for round_ in self.rounds:
-            texts += [text_of(round_[0]), *chain.from_iterable(calls_of(round_))]
+        for message in chain.from_iterable(self.rounds):
+            if message.get("role") != "user":
+                texts.append(text_of(message))
+                for call in message.get("tool_calls") or ():
+                    texts += signature(call)
         return digest(texts)
 
 
@@ -211,14 +211,14 @@ def parse(messages: list[Message]) -> Chat:
     turns: list[Turn] = []
     for message in messages:
         role = message.get("role")
-        if role in ("system", "developer"):
-            head.append(message)
-        elif is_question(message):
-            turns.append(Turn(message))
-        elif role == "assistant":
+        if role == "assistant":
             if not turns:
                 turns.append(Turn(dict(NO_QUESTION)))
             turns[-1].rounds.append([message])
+        elif role in ("system", "developer"):
+            head.append(message)
+        elif role != "tool" and is_question(message):
+            turns.append(Turn(message))
         elif turns and turns[-1].rounds:
             turns[-1].rounds[-1].append(message)
     unanswered = len(turns) > 1 and turns[0].rounds in ([], [[UNDERSTOOD]])
