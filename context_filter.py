@@ -1372,7 +1372,7 @@ class Loop:
             self.ends.add((len(calls), calls[-1].get("id")))
 
     def steps(self, rounds: list[Round]) -> list[Round]:
-        """Up to 0.11.4 the host joins calls with no text between them into one round. This
+        """Open WebUI 0.11.4 joins calls with no text between them into one round. This
         splits it again where an earlier request ended."""
         steps, before = [], 0
         for round_ in rounds:
