@@ -230,8 +230,29 @@ def flat(groups: Iterable[list[Message]]) -> list[Message]:
 
 @dataclass(eq=False)
 class Turn:
+    """`replies` is all that follows the question, from the first assistant message on."""
+
     question: Message
-    rounds: list[Round] = field(default_factory=list)
+    replies: list[Message] = field(default_factory=list)
+
+    @cached_property
+    def rounds(self) -> list[Round]:
+        """Made when asked for: most turns of a long chat are never looked into."""
+        rounds: list[Round] = []
+        for message in self.replies:
+            if message.get("role") == "assistant":
+                rounds.append([])
+            rounds[-1].append(message)
+        return rounds
+
+    @property
+    def loop(self) -> list[Message]:
+        """Its rounds that have results."""
+        return flat(round_ for round_ in self.rounds if len(round_) > 1)
+
+    @property
+    def messages(self) -> list[Message]:
+        return [self.question, *self.replies]
 
     @cached_property
     def key(self) -> str:
@@ -240,7 +261,7 @@ class Turn:
         for part in media_of(self.question):
             image = part.get("image_url")
             texts.append(str(image.get("url") if isinstance(image, dict) else part))
-        for message in chain.from_iterable(self.rounds):
+        for message in self.replies:
             if message.get("role") != "user":
                 texts.append(text_of(message))
                 for call in message.get("tool_calls") or ():
@@ -257,19 +278,20 @@ def parse(messages: list[Message]) -> Chat:
     """Splits off the standing instructions. The last of the turns is the running one."""
     head: list[Message] = []
     turns: list[Turn] = []
+    replies: list[Message] = []
     for message in messages:
         role = message.get("role")
         if role == "assistant":
             if not turns:
-                turns.append(Turn(dict(NO_QUESTION)))
-            turns[-1].rounds.append([message])
+                turns.append(Turn(dict(NO_QUESTION), replies))
+            replies.append(message)
         elif role in ("system", "developer"):
             head.append(message)
         elif role != "tool" and is_question(message):
-            turns.append(Turn(message))
-        elif turns and turns[-1].rounds:
-            turns[-1].rounds[-1].append(message)
-    unanswered = len(turns) > 1 and turns[0].rounds in ([], [[UNDERSTOOD]])
+            turns.append(Turn(message, replies := []))
+        elif replies:
+            replies.append(message)
+    unanswered = len(turns) > 1 and turns[0].replies in ([], [UNDERSTOOD])
     if unanswered and text_of(turns[0].question).startswith("# AGENTS.md"):
         head += carrier(turns.pop(0).question)
     return Chat(head, turns)
@@ -3075,20 +3097,17 @@ def next_histories(past: History, running: Turn, answer: str | None) -> list[His
     and a low one. An answer that was not told is taken to be like the one before."""
     if answer is None:
         answer = text_of(past.stripped(len(past) - 1)[-1])
-    endings = (
-        [{"role": "assistant", "content": t}] for t in (answer + PADDING, answer)
-    )
-    guesses = (Turn(running.question, [*running.rounds, end]) for end in endings)
+    endings = ({"role": "assistant", "content": t} for t in (answer + PADDING, answer))
+    guesses = (Turn(running.question, [*running.replies, end]) for end in endings)
     return [History([*past.turns, guess], past.valves, past.refs) for guess in guesses]
 
 
 def next_turn(turns: list[Turn], with_loop: bool) -> Turn:
     """The largest of late: the history may have to make room for one like it."""
     recent = [
-        Turn(turn.question, [r for r in turn.rounds if with_loop and len(r) > 1])
-        for turn in turns[-LATELY:]
+        Turn(turn.question, turn.loop if with_loop else []) for turn in turns[-LATELY:]
     ]
-    return max(recent, key=lambda turn: weight([turn.question, *flat(turn.rounds)]))
+    return max(recent, key=lambda turn: weight(turn.messages))
 
 
 # ---- compress ------------------------------------------------------------------------

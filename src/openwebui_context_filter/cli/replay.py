@@ -8,7 +8,7 @@ from ..plugin.models import Model
 from ..plugin.scrub import scrub
 from ..plugin.strip import status_pattern, trim_step
 from ..plugin.tokens import IMAGE_TOKENS, count, size
-from ..plugin.turns import Message, Turn, calls_of, flat, media_of, parse, text_of
+from ..plugin.turns import Turn, calls_of, flat, media_of, parse, text_of
 from ..plugin.valves import Valves
 from .saved import SavedChat
 
@@ -52,17 +52,11 @@ def total_of(chats: list[Figures]) -> Figures:
     return total
 
 
-def messages_of(turn: Turn) -> list[Message]:
-    return [turn.question, *flat(turn.rounds)]
-
-
 def bulk_of(turns: list[Turn], valves: Valves) -> dict[str, int]:
     bulk = Counter[str]()
     for turn in turns:
         bulk["user text"] += count(text_of(turn.question))
-        bulk["images"] += IMAGE_TOKENS * sum(
-            len(media_of(m)) for m in messages_of(turn)
-        )
+        bulk["images"] += IMAGE_TOKENS * sum(len(media_of(m)) for m in turn.messages)
         for round_ in turn.rounds:
             text = text_of(round_[0])
             prose = count(scrub(text, status_pattern(valves))[0])
@@ -83,13 +77,13 @@ async def replay_chat(chat: SavedChat, subject: Filter) -> Figures:
     )
     history_tokens, step = size(head), trim_step(valves)
     for index, turn in enumerate([*turns, FOLLOW_UP] if turns else []):
-        running = [turn.question, *flat(r for r in turn.rounds if len(r) > 1)]
+        running = [turn.question, *turn.loop]
         # Whole steps of turns that the filter would trim anyway are not passed to it,
         # which keeps the replay linear. A summary needs them all.
         unseen = max(0, index - valves.max_recent_turns - 1) // step * step
         past = turns[0 if valves.summary_model else unseen : index]
-        messages = [*head, *flat(map(messages_of, past)), *running]
+        messages = [*head, *flat(each.messages for each in past), *running]
         sent = await subject.inlet({"model": chat.model, "messages": messages})
         figures.add(history_tokens + size(running), size(sent["messages"]))
-        history_tokens += size(messages_of(turn))
+        history_tokens += size(turn.messages)
     return figures

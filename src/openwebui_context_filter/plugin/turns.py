@@ -182,8 +182,29 @@ def flat(groups: Iterable[list[Message]]) -> list[Message]:
 
 @dataclass(eq=False)
 class Turn:
+    """`replies` is all that follows the question, from the first assistant message on."""
+
     question: Message
-    rounds: list[Round] = field(default_factory=list)
+    replies: list[Message] = field(default_factory=list)
+
+    @cached_property
+    def rounds(self) -> list[Round]:
+        """Made when asked for: most turns of a long chat are never looked into."""
+        rounds: list[Round] = []
+        for message in self.replies:
+            if message.get("role") == "assistant":
+                rounds.append([])
+            rounds[-1].append(message)
+        return rounds
+
+    @property
+    def loop(self) -> list[Message]:
+        """Its rounds that have results."""
+        return flat(round_ for round_ in self.rounds if len(round_) > 1)
+
+    @property
+    def messages(self) -> list[Message]:
+        return [self.question, *self.replies]
 
     @cached_property
     def key(self) -> str:
@@ -192,7 +213,7 @@ class Turn:
         for part in media_of(self.question):
             image = part.get("image_url")
             texts.append(str(image.get("url") if isinstance(image, dict) else part))
-        for message in chain.from_iterable(self.rounds):
+        for message in self.replies:
             if message.get("role") != "user":
                 texts.append(text_of(message))
                 for call in message.get("tool_calls") or ():
@@ -209,19 +230,20 @@ def parse(messages: list[Message]) -> Chat:
     """Splits off the standing instructions. The last of the turns is the running one."""
     head: list[Message] = []
     turns: list[Turn] = []
+    replies: list[Message] = []
     for message in messages:
         role = message.get("role")
         if role == "assistant":
             if not turns:
-                turns.append(Turn(dict(NO_QUESTION)))
-            turns[-1].rounds.append([message])
+                turns.append(Turn(dict(NO_QUESTION), replies))
+            replies.append(message)
         elif role in ("system", "developer"):
             head.append(message)
         elif role != "tool" and is_question(message):
-            turns.append(Turn(message))
-        elif turns and turns[-1].rounds:
-            turns[-1].rounds[-1].append(message)
-    unanswered = len(turns) > 1 and turns[0].rounds in ([], [[UNDERSTOOD]])
+            turns.append(Turn(message, replies := []))
+        elif replies:
+            replies.append(message)
+    unanswered = len(turns) > 1 and turns[0].replies in ([], [UNDERSTOOD])
     if unanswered and text_of(turns[0].question).startswith("# AGENTS.md"):
         head += carrier(turns.pop(0).question)
     return Chat(head, turns)
