@@ -2929,6 +2929,8 @@ class Store:
         # Threads of its own, so that a locked database cannot use up the host's.
         self.threads = ThreadPoolExecutor(2, "context-filter")
         self.resting_until = 0.0
+        # One for all its jobs, so that none waits for a lease that a failure left behind.
+        self.holder = uuid.uuid4().hex
         self.sweeper: asyncio.Task[None] | None = None
 
     async def run(self, action: Callable[[SummaryTable], Value]) -> Value | None:
@@ -2985,21 +2987,20 @@ class Store:
         if scope.opening:
             yield
             return
-        holder = uuid.uuid4().hex
 
         async def renew() -> None:
             while True:
                 await asyncio.sleep(LEASE_SECONDS / 3)
-                await self.run(lambda table: table.claim(scope, holder))
+                await self.run(lambda table: table.claim(scope, self.holder))
 
-        while await self.run(lambda table: table.claim(scope, holder)) is False:
+        while await self.run(lambda table: table.claim(scope, self.holder)) is False:
             await asyncio.sleep(0.25)
         renewing = asyncio.create_task(renew())
         try:
             yield
         finally:
             renewing.cancel()
-            await self.run(lambda table: table.release(scope, holder))
+            await self.run(lambda table: table.release(scope, self.holder))
 
     def keep_swept(self) -> None:
         if self.sweeper is None and host_version():

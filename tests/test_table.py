@@ -1,3 +1,4 @@
+import asyncio
 import sqlite3
 import sys
 import types
@@ -101,6 +102,25 @@ async def test_a_locked_database_means_memory_and_the_summary_is_stored_later(
     subject._jobs.store.resting_until = 0
     await session.end()
     assert rows(db) == [("chat-1", 6)]
+
+
+async def test_a_worker_does_not_wait_for_a_lease_that_it_could_not_release(
+    cf, db, monkeypatch
+):
+    def locked(*arguments):
+        raise sqlite3.OperationalError
+
+    monkeypatch.setattr(cf, "LEASE_SECONDS", 3600)
+    store, scope = cf.Store(), cf.Scope("user-1", "chat-1")
+    with monkeypatch.context() as patch:
+        patch.setattr(cf.SummaryTable, "release", locked)
+        async with store.lease(scope):
+            pass
+    assert not store.table.claim(scope, "another worker")
+    store.resting_until = 0
+    async with asyncio.timeout(10), store.lease(scope):
+        pass
+    assert store.table.claim(scope, "another worker")
 
 
 def test_a_lease_excludes_others_until_it_runs_out(cf, db):
