@@ -20,6 +20,7 @@ NEWEST = "0.12.4"
 ADMIN = {"name": "Admin", "email": "admin@example.com", "password": "only-for-tests-1"}
 GATEWAY_KEY = "sk-gateway-test-key"
 FUNCTION = "/api/v1/functions/id/context_filter"
+WATCHER = Path(__file__).with_name("watcher.py")
 
 
 def free_port():
@@ -117,7 +118,7 @@ class Host(Service):
         self.http.headers["Authorization"] = f"Bearer {self.token}"
 
     def start(self):
-        program = installs.open_webui(self.version)
+        program, self.watched = installs.open_webui(self.version), False
         self.launch(
             [program, "serve", "--host", "127.0.0.1", "--port", self.port], self.env
         )
@@ -131,6 +132,18 @@ class Host(Service):
             response.is_success
         ), f"{path}: {response.status_code} {response.text[:300]}"
         return response.json()
+
+    def settle(self):
+        """Waits until no reply is running and no summary is due or being made."""
+        if not self.watched:
+            self.add_tool("watcher", WATCHER.read_text(encoding="utf-8"))
+            self.http.delete("/api/v1/tools/id/watcher/delete")
+            self.watched = True
+        until(lambda: not self.get("/harness/pending"), 120)
+
+    def add_tool(self, name, source):
+        form = {"id": name, "name": name, "content": source, "meta": {}}
+        self.post("/api/v1/tools/create", form)
 
     def add_function(self, source=None, name="context_filter"):
         """Created, switched on and attached to every model."""
@@ -184,10 +197,7 @@ class Host(Service):
             source += f"        file = Path('{self.folder}', f'{{n}}.result')\n"
             source += "        return file.read_bytes().decode()\n"
         self.http.delete("/api/v1/tools/id/work/delete")
-        self.post(
-            "/api/v1/tools/create",
-            {"id": "work", "name": "work", "content": source, "meta": {}},
-        )
+        self.add_tool("work", source)
 
     def database(self):
         return contextlib.closing(sqlite3.connect(self.folder / "webui.db", timeout=30))

@@ -9,7 +9,7 @@ from functools import cache
 from pathlib import Path
 
 from .gateway import MARK
-from .openwebui import Chat, until
+from .openwebui import Chat
 from .provider import said, written
 
 # The result sizes, in characters, of one turn that overflowed a production chat.
@@ -146,9 +146,9 @@ def workload(name):
     return reading(BUILT[name]) if name in BUILT else transcript(name)
 
 
-def play(host, work, chat=None, pause=0.0):
-    """Plays every turn. Between turns the user reads for `pause` seconds, or until a
-    summary that is being made is done."""
+def play(host, work, chat=None, read=None):
+    """Plays every turn. Between turns the user reads: until `read` returns, or else until
+    the host has settled."""
     gateway, chat = host.gateway, chat or Chat(host)
     host.set_tools(work)
     answered, held, sizes = 0, 0, []
@@ -167,9 +167,7 @@ def play(host, work, chat=None, pause=0.0):
             if later and later[0] >= summary.at + gateway.summarizer_seconds:
                 held += 1
                 break
-        time.sleep(pause)
-        until(lambda: not gateway.busy)
-        time.sleep(pause / 3)
+        (read or host.settle)()
     visible = set(MARK.findall(gateway.chats[-1].text))
     past = [
         q + "".join(written(s) for s in steps if isinstance(s, dict))

@@ -23,16 +23,11 @@ def cf():
     return module
 
 
-@pytest.fixture(scope="session")
-def running_gateway(cf):
+@pytest.fixture
+def gateway(cf):
+    """One for each test, so that no late call of another can reach it."""
     with Gateway() as gateway:
         yield gateway
-
-
-@pytest.fixture
-def gateway(running_gateway):
-    running_gateway.reset()
-    return running_gateway
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 import pytest
 
+from harness.gateway import Gateway
 from harness.openwebui import NEWEST, Host
 from harness.workloads import Workload
 
@@ -26,14 +27,22 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(scope="session", params=ALL)
-def started(request, running_gateway):
-    with Host(request.param, running_gateway) as host:
+def started(request, cf):
+    with Gateway() as gateway, Host(request.param, gateway) as host:
         yield host
 
 
 @pytest.fixture
-def bare_host(started, gateway):
+def gateway(request, gateway):
+    """The shared host's, for a test that uses that host."""
+    shared = "bare_host" in request.fixturenames
+    return request.getfixturevalue("bare_host").gateway if shared else gateway
+
+
+@pytest.fixture
+def bare_host(started):
     """A host with no function. An internal error in its log fails the test."""
+    started.gateway.reset()
     for function in started.get("/api/v1/functions/"):
         started.http.delete(f"/api/v1/functions/id/{function['id']}/delete")
     started.set_connections()
@@ -42,6 +51,7 @@ def bare_host(started, gateway):
     logged = len(started.log.read_text())
     started.new_log = lambda: started.log.read_text()[logged:]
     yield started
+    started.settle()  # or a summary made in the background would count in the next test
     assert "| internal_error |" not in started.new_log()
 
 

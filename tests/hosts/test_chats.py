@@ -24,7 +24,7 @@ def whole(figures):
 def test_a_steady_chat_remembers_every_turn_and_never_waits(host, gateway):
     gateway.summarizer_seconds = 0.5
     work = reading([[3000, 500]] * 30)
-    figures = play(host, work, chat := Chat(host), pause=0.25)
+    figures = play(host, work, chat := Chat(host))
     assert whole(figures), figures
     assert (figures["held"], figures["summaries"]) == (0, 4)
     assert sum(message["role"] == "tool" for message in gateway.chats[-1].messages) == 2
@@ -36,12 +36,20 @@ def test_a_steady_chat_remembers_every_turn_and_never_waits(host, gateway):
     assert "tools_run" not in json.dumps([m["content"] for m in saved])
 
 
+def test_a_settled_host_has_stored_the_summary_that_was_due(host, gateway):
+    gateway.summarizer_seconds = 1
+    chat = Chat(host, history=talk(10))
+    chat.start("Go on.")
+    host.settle()
+    assert [turns for turns, _ in host.rows(chat)] == [6]
+
+
 def test_a_summary_that_one_long_answer_makes_due_is_ready_too(host, gateway):
     gateway.summarizer_seconds = 0.5
     host.set_valves(summary_model="summarizer", token_budget=3000, freeze_turns=1)
     work = reading([[500]] * 4)
     work.ask("At length.").use(("read_file", {}, "r")).say("word " * 2000)
-    figures = play(host, work.ask("Thanks.").say("Welcome."), pause=0.25)
+    figures = play(host, work.ask("Thanks.").say("Welcome."))
     assert whole(figures), figures
     assert (figures["held"], figures["summaries"]) == (0, 1)
 
