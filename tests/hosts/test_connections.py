@@ -118,6 +118,7 @@ def test_every_fault_leaves_the_chat_answered_and_no_bad_summary(host, gateway):
         assert not host.rows(chat)
         assert "answer 0" in request.text
         assert f"reason={reason} " in host.new_log().rpartition("compress_failed")[2]
+    gateway.faults.clear()  # so that the job behind the last chat can end
     assert GATEWAY_KEY not in host.new_log()
 
 
