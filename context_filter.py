@@ -344,11 +344,16 @@ def estimate(text: str) -> int:
     return math.ceil(sum(kinds.count(kind) * cost for kind, cost in KIND_COSTS))
 
 
-def sampled(texts: list[str]) -> int:
+class Bulk(NamedTuple):
+    characters: int
+    tokens: int
+
+
+def sampled(texts: list[str], fixed: int = 0) -> Bulk:
     """Tokens from evenly spread samples, for text that is not worth reading whole."""
     ends = list(accumulate(map(len, texts), initial=0))
     if ends[-1] <= 1024:
-        return estimate("".join(texts))
+        return Bulk(ends[-1], fixed + estimate("".join(texts)))
     samples, spots = [], 4 if ends[-1] < BLOCK else 32
     for spot in range(spots):
         position = ends[-1] * (2 * spot + 1) // (2 * spots)
@@ -356,7 +361,7 @@ def sampled(texts: list[str]) -> int:
         start = max(0, position - ends[index] - 64)
         samples.append(texts[index][start : start + 128])
     sample = "".join(samples)
-    return estimate(sample) * ends[-1] // len(sample)
+    return Bulk(ends[-1], fixed + estimate(sample) * ends[-1] // len(sample))
 
 
 class Vocabulary:
@@ -476,14 +481,13 @@ def weight(messages: Iterable[Message]) -> int:
         if len(text) < 100:
             total += len(text) // 3
         else:
-            total += memoized(VOCABULARY.weights, lambda text: sampled([text]), text)
+            total += memoized(VOCABULARY.weights, lambda t: sampled([t]).tokens, text)
     return total
 
 
-def approximate(messages: Iterable[Message]) -> int:
+def approximate(messages: Iterable[Message]) -> Bulk:
     """For logs and status lines."""
-    texts, fixed = billable(messages)
-    return fixed + sampled(texts)
+    return sampled(*billable(messages))
 
 
 def fitting(text: str, tokens: int, from_end: bool = False) -> str:
@@ -3498,8 +3502,7 @@ class Reply:
 
     async def filtered(self, body: Message, chat: Chat, final: bool) -> Message:
         """`final` is for the `request` hook, which sees the body as it will be sent."""
-        texts, fixed = billable(body["messages"])
-        characters, trigger = sum(map(len, texts)), ""
+        (characters, before), trigger = approximate(body["messages"]), ""
         self.heavy = characters > INLINE_CHARACTERS
         if first := self.last is None:
             self.begin(body, characters, final)
@@ -3516,7 +3519,7 @@ class Reply:
             shaped = await self.shaped(shaper, body, chat)
         self.sent = self.sent or parse(shaped.body["messages"]).turns
         self.last = body, chat, shaper
-        await self.report(body, fixed + sampled(texts), shaped, trigger)
+        await self.report(body, before, shaped, trigger)
         return shaped.body if final else await self.tagged(chat, shaped)
 
     def begin(self, body: Message, characters: int, final: bool) -> None:
@@ -3615,7 +3618,7 @@ class Reply:
         self, body: Message, before: int, shaped: Shaped, trigger: str
     ) -> None:
         came, sent = body["messages"], shaped.body["messages"]
-        after = before if sent == came else approximate(sent)
+        after = before if sent == came else approximate(sent).tokens
         results = [[m.get("role") for m in side].count("tool") for side in (came, sent)]
         covered = self.summary.turns
         log(

@@ -16,7 +16,7 @@ from .shape import Shaped, Shaper
 from .status import Status
 from .strip import History, status_pattern
 from .table import Scope
-from .tokens import approximate, billable, sampled
+from .tokens import approximate
 from .turns import (
     NO_QUESTION,
     Chat,
@@ -54,8 +54,7 @@ class Reply:
 
     async def filtered(self, body: Message, chat: Chat, final: bool) -> Message:
         """`final` is for the `request` hook, which sees the body as it will be sent."""
-        texts, fixed = billable(body["messages"])
-        characters, trigger = sum(map(len, texts)), ""
+        (characters, before), trigger = approximate(body["messages"]), ""
         self.heavy = characters > INLINE_CHARACTERS
         if first := self.last is None:
             self.begin(body, characters, final)
@@ -72,7 +71,7 @@ class Reply:
             shaped = await self.shaped(shaper, body, chat)
         self.sent = self.sent or parse(shaped.body["messages"]).turns
         self.last = body, chat, shaper
-        await self.report(body, fixed + sampled(texts), shaped, trigger)
+        await self.report(body, before, shaped, trigger)
         return shaped.body if final else await self.tagged(chat, shaped)
 
     def begin(self, body: Message, characters: int, final: bool) -> None:
@@ -171,7 +170,7 @@ class Reply:
         self, body: Message, before: int, shaped: Shaped, trigger: str
     ) -> None:
         came, sent = body["messages"], shaped.body["messages"]
-        after = before if sent == came else approximate(sent)
+        after = before if sent == came else approximate(sent).tokens
         results = [[m.get("role") for m in side].count("tool") for side in (came, sent)]
         covered = self.summary.turns
         log(

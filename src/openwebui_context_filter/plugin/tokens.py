@@ -8,6 +8,7 @@ import threading
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator
 from itertools import accumulate
+from typing import NamedTuple
 
 import tiktoken
 
@@ -52,11 +53,16 @@ def estimate(text: str) -> int:
     return math.ceil(sum(kinds.count(kind) * cost for kind, cost in KIND_COSTS))
 
 
-def sampled(texts: list[str]) -> int:
+class Bulk(NamedTuple):
+    characters: int
+    tokens: int
+
+
+def sampled(texts: list[str], fixed: int = 0) -> Bulk:
     """Tokens from evenly spread samples, for text that is not worth reading whole."""
     ends = list(accumulate(map(len, texts), initial=0))
     if ends[-1] <= 1024:
-        return estimate("".join(texts))
+        return Bulk(ends[-1], fixed + estimate("".join(texts)))
     samples, spots = [], 4 if ends[-1] < BLOCK else 32
     for spot in range(spots):
         position = ends[-1] * (2 * spot + 1) // (2 * spots)
@@ -64,7 +70,7 @@ def sampled(texts: list[str]) -> int:
         start = max(0, position - ends[index] - 64)
         samples.append(texts[index][start : start + 128])
     sample = "".join(samples)
-    return estimate(sample) * ends[-1] // len(sample)
+    return Bulk(ends[-1], fixed + estimate(sample) * ends[-1] // len(sample))
 
 
 class Vocabulary:
@@ -184,14 +190,13 @@ def weight(messages: Iterable[Message]) -> int:
         if len(text) < 100:
             total += len(text) // 3
         else:
-            total += memoized(VOCABULARY.weights, lambda text: sampled([text]), text)
+            total += memoized(VOCABULARY.weights, lambda t: sampled([t]).tokens, text)
     return total
 
 
-def approximate(messages: Iterable[Message]) -> int:
+def approximate(messages: Iterable[Message]) -> Bulk:
     """For logs and status lines."""
-    texts, fixed = billable(messages)
-    return fixed + sampled(texts)
+    return sampled(*billable(messages))
 
 
 def fitting(text: str, tokens: int, from_end: bool = False) -> str:
