@@ -19,7 +19,8 @@ from harness.plugin import load
 from harness.provider import request_tokens
 from harness.workloads import HEAVY_TURN, reading, transcript
 
-TURNS = 54  # of HEAVY_TURN: 1.67M tokens
+HISTORY_TOKENS, LOOP_TOKENS = 1_670_000, 380_000
+TURNS = 54  # of HEAVY_TURN
 NEXT = {"role": "user", "content": "Go on."}
 TOOLS = [{"type": "function", "function": {"name": "read_file"}}]
 QUERIES = [
@@ -33,23 +34,26 @@ QUERIES = [
 def as_blocks(messages):
     """The same history as Open WebUI 0.9 writes it into a reply's text."""
     out = []
-    for message, following in zip(messages, [*messages[1:], None]):
-        text = message["content"]
+    for index, message in enumerate(messages):
         if message["role"] == "user":
             out += [message, {"role": "assistant", "content": ""}]
-        elif calls := message.get("tool_calls"):
-            function = calls[0]["function"]
+        elif message["role"] == "assistant":
+            out[-1]["content"] += message["content"]
+        for at, call in enumerate(message.get("tool_calls", []), index + 1):
+            function = call["function"]
             arguments, result = (
-                html.escape(json.dumps(t))
-                for t in (function["arguments"], following["content"])
+                html.escape(json.dumps(text))
+                for text in (function["arguments"], messages[at]["content"])
             )
             out[-1]["content"] += (
-                f'<details type="tool_calls" done="true" name="{function["name"]}" arguments='
+                f'\n<details type="tool_calls" done="true" name="{function["name"]}" arguments='
                 f'"{arguments}">\n<summary>Tool Executed</summary>\n{result}\n</details>\n'
             )
-        elif message["role"] == "assistant":
-            out[-1]["content"] += text
     return out
+
+
+def grown(messages, tokens):
+    return messages * round(tokens / request_tokens({"messages": messages}))
 
 
 def wire(messages):
@@ -132,18 +136,23 @@ class Bench:
         return base, *(max(rest) if later else first)
 
 
-def cases(bench, turns, rounds):
-    history = reading([HEAVY_TURN] * turns).messages()
+def cases(bench, history, loop):
     tools, blocks = wire([*history, NEXT]), wire([*as_blocks(history), NEXT])
-    loop = reading([[8000] * rounds]).messages()[:-1]
-    chatty = wire([*reading([[1200] * 5] * turns * 2).messages(), NEXT])
-    before, late = wire(loop[:-2]), wire(loop)
+    last = max(n for n, message in enumerate(loop) if message["role"] == "assistant")
+    before, late = wire(loop[:last]), wire(loop)
     return {
         "inlet, tool messages": lambda: bench.inlet(tools),
         "inlet, details blocks": lambda: bench.inlet(blocks),
         "inlet, with a summary": lambda: bench.summarized(tools),
-        "inlet, many small results": lambda: bench.inlet(chatty),
+        "inlet, details blocks with a summary": lambda: bench.summarized(blocks),
         "request, last round of a loop": lambda: bench.late_round(before, late),
+    }
+
+
+def built_cases(bench, turns, rounds):
+    history = reading([HEAVY_TURN] * turns).messages()
+    tools = wire([*history, NEXT])
+    return cases(bench, history, reading([[8000] * rounds]).messages()[:-1]) | {
         "recall, first search": lambda: bench.recall(tools, later=False),
         "recall, slowest later search": lambda: bench.recall(tools, later=True),
     }
@@ -192,23 +201,29 @@ def replay(chats, turns):
 
 
 async def measure_transcripts(bench, paths, repeats):
-    """Each as it is, and repeated to the size of the built history."""
+    """Each repeated to the size of the built history and loop, then whole, then its start."""
     for path in paths:
-        messages = transcript(path).messages()
-        for times in (1, round(1_670_000 / request_tokens({"messages": messages}))):
-            text = wire([*messages * times, NEXT])
-            for case in (bench.inlet, bench.summarized):
-                row = ratios(*await median(partial(case, text), repeats))
-                yield {"work": f"{case.__name__}, {times} x {Path(path).name}"} | row
+        work = transcript(path)
+        whole = work.messages()
+        rounds = [m for m in whole if "tool_calls" in m or m["role"] == "tool"]
+        del work.turns[3:]
+        loop = [NEXT, *grown(rounds, LOOP_TOKENS)]
+        timings = cases(bench, grown(whole, HISTORY_TOKENS), loop) | {
+            "inlet, as it is": partial(bench.inlet, wire([*whole, NEXT])),
+            "inlet, three turns": partial(bench.inlet, wire([*work.messages(), NEXT])),
+        }
+        for name, case in timings.items():
+            row = ratios(*await median(case, repeats))
+            yield {"transcript": Path(path).name, "work": name} | row
 
 
 async def measure(bench, repeats):
     size = request_tokens({"messages": reading([HEAVY_TURN] * TURNS).messages()})
     print(f"History: {size:,} tokens. Loop: 200 rounds. Medians of {repeats} runs.")
     large, tenfold, small = (
-        cases(bench, TURNS, 200),
-        cases(bench, 10 * TURNS, 2000),
-        cases(bench, 3, 3),
+        built_cases(bench, TURNS, 200),
+        built_cases(bench, 10 * TURNS, 2000),
+        built_cases(bench, 3, 3),
     )
     for name, case in large.items():
         base, seconds, stall = await median(case, repeats)
