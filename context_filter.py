@@ -56,23 +56,12 @@ from pydantic import BaseModel, Field, field_validator
 from types import SimpleNamespace
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
-# ---- turns ---------------------------------------------------------------------------
-# A message list as turns and tool rounds, so that every cut falls on a legal edge.
+# ---- messages ------------------------------------------------------------------------
+# One message in OpenAI's format: its text, images and calls, and who wrote it.
 
 Message = dict[str, Any]
-# An assistant message, the results of its calls, then the images that they returned.
-Round = list[Message]
 
-NO_QUESTION = {"role": "user", "content": "(The chat begins.)"}
-UNDERSTOOD = {"role": "assistant", "content": "Understood."}
 TOOL_IMAGES = "Here are the images from the tool results above."
-FILE_TAGS = re.compile(r"\A<attached_files>\n.*?</attached_files>\s*", re.DOTALL)
-
-
-class Call(NamedTuple):
-    name: str
-    arguments: str
-    result: str
 
 
 def parts_of(message: Message) -> list[Message]:
@@ -94,7 +83,18 @@ def text_of(message: Message) -> str:
 
 
 def media_of(message: Message) -> list[Message]:
+    if not isinstance(message.get("content"), list):
+        return []
     return [part for part in parts_of(message) if "text" not in part]
+
+
+def images_of(message: Message) -> list[str]:
+    """Its media as text: an image's address or data, else the whole part."""
+    named = []
+    for part in media_of(message):
+        image = part.get("image_url")
+        named.append(str(image.get("url") if isinstance(image, dict) else part))
+    return named
 
 
 def blank(text: str) -> bool:
@@ -126,13 +126,271 @@ def framed(message: Message, before: str = "", after: str = "") -> Message:
 
 def is_tool_images(message: Message) -> bool:
     """Whether the host, not the user, wrote this user message."""
-    listed = message.get("role") == "user" and isinstance(message.get("content"), list)
+    listed = isinstance(message.get("content"), list) and message.get("role") == "user"
     return listed and text_of(message).startswith(TOOL_IMAGES)
 
 
 def is_question(message: Message) -> bool:
     """Whether a turn starts here."""
     return message.get("role") == "user" and not is_tool_images(message)
+
+
+def signature(call: Message) -> tuple[str, str]:
+    function = call.get("function") or {}
+    return str(function.get("name") or "tool"), str(function.get("arguments") or "")
+
+
+# ---- tokens --------------------------------------------------------------------------
+# Token counts: tiktoken where its vocabulary is at hand, a calibrated estimate otherwise.
+
+Key = TypeVar("Key")
+Value = TypeVar("Value")
+MESSAGE_TOKENS = 4
+CALL_TOKENS = 12
+IMAGE_TOKENS = 1600
+REASONING_KEYS = {"reasoning_content", "reasoning_details", "reasoning", "thinking"}
+SLICE = 2000  # tiktoken 0.12 is quadratic in the length of one unbroken word
+BLOCK = 16 * SLICE
+
+# UTF-8 bytes by kind. A lead byte tells the script.
+BYTE_KINDS: dict[str, Iterable[int]] = {
+    ".": range(128),
+    "a": string.ascii_lowercase.encode(),
+    "q": b"jkqxz",  # rare in words, common in random text
+    "A": string.ascii_uppercase.encode(),
+    "0": string.digits.encode(),
+    " ": b" \t",
+    "n": b"\r\n",
+    "_": range(0x80, 0xC2),
+    "L": range(0xC2, 0xCE),  # accented Latin
+    "G": range(0xCE, 0xE0),  # Greek, Hebrew, Arabic
+    "C": (0xD0, 0xD1),  # Cyrillic
+    "I": range(0xE0, 0xF0),  # Indic, Thai, symbols, kana
+    "H": range(0xE4, 0xEE),  # Han, Hangul
+    "E": (0xE1, *range(0xF0, 0x100)),  # emoji, rare scripts
+}
+KIND_OF = {byte: ord(kind) for kind, group in BYTE_KINDS.items() for byte in group}
+KIND_TABLE = bytes(KIND_OF[byte] for byte in range(256))
+# Tokens per byte of a kind, and per pair of kinds, fitted to err high against cl100k.
+KIND_COSTS = [
+    *zip(map(str.encode, "aqA0 n."), (0.21, 2.08, 0.56, 0.72, 0.1, 0.56, 0.52)),
+    *zip(map(str.encode, "LGCIHE"), (1.8, 1.11, 0.6, 1.22, 1.4, 2.3)),
+    *zip((b"a0", b"A0", b" 0", b".a"), (0.41, 2.77, 0.77, 0.18)),
+]
+
+
+def estimate(text: str) -> int:
+    kinds = text.encode(errors="replace").translate(KIND_TABLE)
+    return math.ceil(sum([kinds.count(kind) * cost for kind, cost in KIND_COSTS]))
+
+
+def sampled(text: str) -> int:
+    """Tokens from evenly spread samples, for text that is not worth reading whole."""
+    if len(text) <= 1024:
+        return estimate(text)
+    spots = 4 if len(text) < BLOCK else 32
+    middles = (len(text) * (2 * spot + 1) // (2 * spots) for spot in range(spots))
+    sample = "".join([text[middle - 64 : middle + 64] for middle in middles])
+    return estimate(sample) * len(text) // len(sample)
+
+
+class Vocabulary:
+    """Loads in the background: tiktoken may download, and does so with no timeout."""
+
+    def __init__(self) -> None:
+        self.encoding: tiktoken.Encoding | None = None
+        self.loader: threading.Thread | None = None
+        # Keyed by hash, so that no chat text stays in memory.
+        self.counts: dict[int, int] = {}
+        self.weights: dict[int, int] = {}
+
+    def load(self) -> threading.Thread:
+        if self.loader is None:
+            self.loader = threading.Thread(target=self._load, daemon=True)
+            self.loader.start()
+        return self.loader
+
+    def _load(self) -> None:
+        with contextlib.suppress(Exception):
+            self.encoding = tiktoken.get_encoding("cl100k_base")
+            self.counts = {}
+
+    def tokens(self, text: str) -> int:
+        if self.encoding is None:
+            return estimate(text)
+        slices = (text[i : i + SLICE] for i in range(0, len(text), SLICE))
+        return sum(len(self.encoding.encode_ordinary(piece)) for piece in slices)
+
+
+VOCABULARY = Vocabulary()
+
+
+def memoized(
+    memo: dict[int, Value], compute: Callable[[Key], Value], key: Key
+) -> Value:
+    found = memo.get(hash(key))
+    if found is None:
+        if len(memo) > 30_000:
+            memo.clear()
+        found = memo[hash(key)] = compute(key)
+    return found
+
+
+def count(text: str, limit: float = math.inf) -> int:
+    """Stops counting once past `limit`."""
+    if len(text) <= BLOCK:
+        return memoized(VOCABULARY.counts, VOCABULARY.tokens, text)
+    total = 0
+    for start in range(0, len(text), BLOCK):
+        total += count(text[start : start + BLOCK])
+        if total > limit:
+            break
+    return total
+
+
+def contents(messages: list[Message]) -> tuple[list[str], list[str], int]:
+    """What was said and done; the other texts that a provider reads; and the tokens of
+    all that is not text."""
+    said: list[str] = []
+    aside: list[str] = []
+    fixed = MESSAGE_TOKENS * len(messages)
+    for message in messages:
+        if isinstance(content := message.get("content") or "", str):
+            said.append(content)
+        else:
+            (aside if is_tool_images(message) else said).append(text_of(message))
+            fixed += IMAGE_TOKENS * len(media_of(message))
+        if len(message) == 2 and content or message.get("role") == "tool":
+            continue
+        for call in message.get("tool_calls") or ():
+            said += signature(call)
+            fixed += CALL_TOKENS
+        if has_reasoning(message):
+            kept = [message[key] for key in REASONING_KEYS if key in message]
+            aside += [json.dumps(reasoning, ensure_ascii=False) for reasoning in kept]
+    return said, aside, fixed
+
+
+def billable(messages: list[Message]) -> tuple[list[str], int]:
+    said, aside, fixed = contents(messages)
+    return said + aside, fixed
+
+
+def has_reasoning(message: Message) -> bool:
+    return not REASONING_KEYS.isdisjoint(message)
+
+
+def batches(messages: list[Message]) -> Iterator[tuple[list[str], int]]:
+    """What is billable, a little at a time from the newest, for those that stop early."""
+    for end in range(len(messages), 0, -32):
+        yield billable(messages[max(0, end - 32) : end])
+
+
+def size(messages: list[Message], limit: float = math.inf) -> int:
+    """Exact up to `limit`."""
+    total = 0
+    for texts, fixed in batches(messages):
+        total += fixed
+        for text in reversed(texts):
+            if total > limit:
+                return total
+            total += count(text, limit - total) if text else 0
+    return total
+
+
+def surely_within(messages: list[Message], limit: int) -> bool:
+    """A token is at least one byte, so most requests need no counting at all."""
+    for texts, fixed in batches(messages):
+        limit -= fixed + sum(map(len, texts))
+        if limit < 0:
+            return False
+        wide = (text for text in texts if not text.isascii())
+        limit -= sum(len(text.encode(errors="replace")) - len(text) for text in wide)
+    return limit >= 0
+
+
+def exceeds(messages: list[Message], limit: int) -> bool:
+    return not surely_within(messages, limit) and size(messages, limit) > limit
+
+
+def weight(messages: list[Message]) -> int:
+    """A quick size that is the same in every request, to place cuts by."""
+    texts, total = billable(messages)
+    for text in texts:
+        if len(text) < 100:
+            total += len(text) // 3
+        else:
+            total += memoized(VOCABULARY.weights, sampled, text)
+    return total
+
+
+def fitting(text: str, tokens: int, from_end: bool = False) -> str:
+    """A start (or end) of `text` that has nearly, and at most, this many tokens."""
+    length = min(len(text), max(0, tokens) * 6)
+    while length:
+        piece = text[-length:] if from_end else text[:length]
+        used = count(piece)
+        if used <= tokens:
+            return piece
+        length = int(length * 0.98 * tokens / used)
+    return ""
+
+
+# ---- tally ---------------------------------------------------------------------------
+# The rough size of a whole request, for logs and status lines.
+
+MOST_SPOTS = 32
+
+
+class Tally:
+    """Taken a few messages at a time. Tokens come from samples at evenly spread spots,
+    which move apart as the text grows."""
+
+    def __init__(self) -> None:
+        self.characters = self.fixed = self.results = 0
+        self.stride = 32
+        self.spots: list[tuple[list[str], int]] = []  # texts, and a place in them
+
+    def add(self, messages: list[Message]) -> list[str]:
+        """Returns what was said and done in them."""
+        said, aside, fixed = contents(messages)
+        texts, start = said + aside if aside else said, self.characters
+        self.fixed += fixed
+        self.characters = end = start + sum(map(len, texts))
+        if end > len(self.spots) * self.stride:
+            while end > MOST_SPOTS * self.stride:
+                self.spots, self.stride = self.spots[::2], 2 * self.stride
+            places = range(len(self.spots) * self.stride, end, self.stride)
+            self.spots += [(texts, place - start) for place in places]
+        return said
+
+    def tokens(self) -> int:
+        width = 32 if self.characters < BLOCK else 96
+        samples, measured = [], None
+        for texts, place in self.spots:
+            if texts is not measured:
+                measured, starts = texts, list(accumulate(map(len, texts), initial=0))
+            index = bisect_right(starts, place) - 1
+            place -= starts[index]
+            samples.append(texts[index][place : place + width])
+        sample = "".join(samples)
+        return self.fixed + estimate(sample) * self.characters // max(1, len(sample))
+
+
+# ---- turns ---------------------------------------------------------------------------
+# A message list as turns and tool rounds, so that every cut falls on a legal edge.
+
+# An assistant message, the results of its calls, then the images that they returned.
+Round = list[Message]
+
+FILE_TAGS = re.compile(r"\A<attached_files>\n.*?</attached_files>\s*", re.DOTALL)
+PREFIXES: dict[int, str] = {}
+
+
+class Call(NamedTuple):
+    name: str
+    arguments: str
+    result: str
 
 
 def digest(texts: Iterable[str]) -> str:
@@ -147,11 +405,6 @@ def digest(texts: Iterable[str]) -> str:
 def ref_of(text: str) -> str:
     """The name that recall knows a text by. Digits cost fewer tokens than hex does."""
     return f"r{int(digest([text]), 16) % 10**12:012}"
-
-
-def signature(call: Message) -> tuple[str, str]:
-    function = call.get("function") or {}
-    return str(function.get("name") or "tool"), str(function.get("arguments") or "")
 
 
 def answered(round_: Round) -> list[tuple[Message, Message]]:
@@ -228,12 +481,20 @@ def flat(groups: Iterable[list[Message]]) -> list[Message]:
     return list(chain.from_iterable(groups))
 
 
+class Stretch(NamedTuple):
+    """Some turns in a row, and a quick hash of all that their keys cover."""
+
+    turns: int
+    fingerprint: int
+
+
 @dataclass(eq=False)
 class Turn:
     """`replies` is all that follows the question, from the first assistant message on."""
 
     question: Message
     replies: list[Message] = field(default_factory=list)
+    stretch: Stretch | None = None  # the one that starts here
 
     @cached_property
     def rounds(self) -> list[Round]:
@@ -257,249 +518,92 @@ class Turn:
     @cached_property
     def key(self) -> str:
         """Covers what was said and done, not what the host adds in some requests only."""
-        texts = [FILE_TAGS.sub("", text_of(self.question))]
-        for part in media_of(self.question):
-            image = part.get("image_url")
-            texts.append(str(image.get("url") if isinstance(image, dict) else part))
-        for message in self.replies:
-            if message.get("role") != "user":
-                texts.append(text_of(message))
-                for call in message.get("tool_calls") or ():
-                    texts += signature(call)
-        return digest(texts)
+        question, *rest = contents(self.messages)[0]
+        return digest([FILE_TAGS.sub("", question), *images_of(self.question), *rest])
+
+
+def chained(prefix: str, turns: list[Turn]) -> str:
+    for turn in turns:
+        prefix = digest((prefix, turn.key))
+    return prefix
+
+
+def prefix_of(turns: list[Turn], count: int) -> str:
+    """Identifies the first `count` turns, in every process and release. A chat comes
+    again with each request, so this process remembers the stretches that it has met."""
+    prefix, at = "", 0
+
+    def after(start: tuple[str, Stretch]) -> str:
+        return chained(start[0], turns[at : at + start[1].turns])
+
+    while at < count:
+        stretch = turns[at].stretch
+        if stretch and at + stretch.turns <= count:
+            prefix = memoized(PREFIXES, after, (prefix, stretch))
+            at += stretch.turns
+        else:
+            prefix = chained(prefix, [turns[at]])
+            at += 1
+    return prefix
+
+
+# ---- chat ----------------------------------------------------------------------------
+# A request's message list, read in one pass: its standing instructions, turns and size.
+
+NO_QUESTION = {"role": "user", "content": "(The chat begins.)"}
+UNDERSTOOD = {"role": "assistant", "content": "Understood."}
+# Each pass over a long history waits for main memory. So many messages stay in the
+# processor's cache from one step of the work to the next.
+STRETCH_MESSAGES = 64
 
 
 class Chat(NamedTuple):
     head: list[Message]
     turns: list[Turn]
+    tally: Tally
 
 
-def parse(messages: list[Message]) -> Chat:
-    """Splits off the standing instructions. The last of the turns is the running one."""
+def parse(messages: list[Message], fingerprints: bool = False) -> Chat:
+    """The last of the turns is the running one. `fingerprints` are for `prefix_of`."""
     head: list[Message] = []
     turns: list[Turn] = []
     replies: list[Message] = []
-    for message in messages:
+    tally, start, first, results = Tally(), 0, 0, 0
+    for index, message in enumerate(messages):
         role = message.get("role")
         if role == "assistant":
             if not turns:
                 turns.append(Turn(dict(NO_QUESTION), replies))
             replies.append(message)
+        elif role == "user" and not is_tool_images(message):
+            if index - start >= STRETCH_MESSAGES and turns:
+                said = tally.add(messages[start:index])
+                if fingerprints:
+                    turns[first].stretch = stretch_of(turns[first:], said)
+                start, first = index, len(turns)
+            turns.append(Turn(message, replies := []))
         elif role in ("system", "developer"):
             head.append(message)
-        elif role != "tool" and is_question(message):
-            turns.append(Turn(message, replies := []))
-        elif replies:
-            replies.append(message)
+        else:
+            results += role == "tool"
+            if replies:
+                replies.append(message)
+    tally.add(messages[start:])
+    tally.results = results
     unanswered = len(turns) > 1 and turns[0].replies in ([], [UNDERSTOOD])
     if unanswered and text_of(turns[0].question).startswith("# AGENTS.md"):
         head += carrier(turns.pop(0).question)
-    return Chat(head, turns)
+    return Chat(head, turns, tally)
+
+
+def stretch_of(turns: list[Turn], said: list[str]) -> Stretch:
+    outline = [(len(turn.replies), *images_of(turn.question)) for turn in turns]
+    return Stretch(len(turns), hash((*outline, *said)))
 
 
 def carrier(message: Message) -> list[Message]:
     """A turn of its own for a user message that asks nothing."""
     return [message, dict(UNDERSTOOD)]
-
-
-# ---- tokens --------------------------------------------------------------------------
-# Token counts: tiktoken where its vocabulary is at hand, a calibrated estimate otherwise.
-
-MESSAGE_TOKENS = 4
-CALL_TOKENS = 12
-IMAGE_TOKENS = 1600
-REASONING_KEYS = {"reasoning_content", "reasoning_details", "reasoning", "thinking"}
-SLICE = 2000  # tiktoken 0.12 is quadratic in the length of one unbroken word
-BLOCK = 16 * SLICE
-
-# UTF-8 bytes by kind. A lead byte tells the script.
-BYTE_KINDS: dict[str, Iterable[int]] = {
-    ".": range(128),
-    "a": string.ascii_lowercase.encode(),
-    "q": b"jkqxz",  # rare in words, common in random text
-    "A": string.ascii_uppercase.encode(),
-    "0": string.digits.encode(),
-    " ": b" \t",
-    "n": b"\r\n",
-    "_": range(0x80, 0xC2),
-    "L": range(0xC2, 0xCE),  # accented Latin
-    "G": range(0xCE, 0xE0),  # Greek, Hebrew, Arabic
-    "C": (0xD0, 0xD1),  # Cyrillic
-    "I": range(0xE0, 0xF0),  # Indic, Thai, symbols, kana
-    "H": range(0xE4, 0xEE),  # Han, Hangul
-    "E": (0xE1, *range(0xF0, 0x100)),  # emoji, rare scripts
-}
-KIND_OF = {byte: ord(kind) for kind, group in BYTE_KINDS.items() for byte in group}
-KIND_TABLE = bytes(KIND_OF[byte] for byte in range(256))
-# Tokens per byte of a kind, and per pair of kinds, fitted to err high against cl100k.
-KIND_COSTS = [
-    *zip(map(str.encode, "aqA0 n."), (0.21, 2.08, 0.56, 0.72, 0.1, 0.56, 0.52)),
-    *zip(map(str.encode, "LGCIHE"), (1.8, 1.11, 0.6, 1.22, 1.4, 2.3)),
-    *zip((b"a0", b"A0", b" 0", b".a"), (0.41, 2.77, 0.77, 0.18)),
-]
-
-
-def estimate(text: str) -> int:
-    kinds = text.encode(errors="replace").translate(KIND_TABLE)
-    return math.ceil(sum(kinds.count(kind) * cost for kind, cost in KIND_COSTS))
-
-
-class Bulk(NamedTuple):
-    characters: int
-    tokens: int
-
-
-def sampled(texts: list[str], fixed: int = 0) -> Bulk:
-    """Tokens from evenly spread samples, for text that is not worth reading whole."""
-    ends = list(accumulate(map(len, texts), initial=0))
-    if ends[-1] <= 1024:
-        return Bulk(ends[-1], fixed + estimate("".join(texts)))
-    samples, spots = [], 4 if ends[-1] < BLOCK else 32
-    for spot in range(spots):
-        position = ends[-1] * (2 * spot + 1) // (2 * spots)
-        index = bisect_right(ends, position) - 1
-        start = max(0, position - ends[index] - 64)
-        samples.append(texts[index][start : start + 128])
-    sample = "".join(samples)
-    return Bulk(ends[-1], fixed + estimate(sample) * ends[-1] // len(sample))
-
-
-class Vocabulary:
-    """Loads in the background: tiktoken may download, and does so with no timeout."""
-
-    def __init__(self) -> None:
-        self.encoding: tiktoken.Encoding | None = None
-        self.loader: threading.Thread | None = None
-        # Keyed by hash, so that no chat text stays in memory.
-        self.counts: dict[int, int] = {}
-        self.weights: dict[int, int] = {}
-
-    def load(self) -> threading.Thread:
-        if self.loader is None:
-            self.loader = threading.Thread(target=self._load, daemon=True)
-            self.loader.start()
-        return self.loader
-
-    def _load(self) -> None:
-        with contextlib.suppress(Exception):
-            self.encoding = tiktoken.get_encoding("cl100k_base")
-            self.counts = {}
-
-    def tokens(self, text: str) -> int:
-        if self.encoding is None:
-            return estimate(text)
-        slices = (text[i : i + SLICE] for i in range(0, len(text), SLICE))
-        return sum(len(self.encoding.encode_ordinary(piece)) for piece in slices)
-
-
-VOCABULARY = Vocabulary()
-
-
-def memoized(memo: dict[int, int], counter: Callable[[str], int], text: str) -> int:
-    found = memo.get(hash(text))
-    if found is None:
-        if len(memo) > 30_000:
-            memo.clear()
-        found = memo[hash(text)] = counter(text)
-    return found
-
-
-def count(text: str, limit: float = math.inf) -> int:
-    """Stops counting once past `limit`."""
-    if len(text) <= BLOCK:
-        return memoized(VOCABULARY.counts, VOCABULARY.tokens, text)
-    total = 0
-    for start in range(0, len(text), BLOCK):
-        total += count(text[start : start + BLOCK])
-        if total > limit:
-            break
-    return total
-
-
-def billable(messages: Iterable[Message]) -> tuple[list[str], int]:
-    """The texts that a provider reads, and the tokens of all that is not text."""
-    texts, fixed = [], 0
-    for message in messages:
-        fixed += MESSAGE_TOKENS
-        if isinstance(content := message.get("content"), str):
-            texts.append(content)
-        else:
-            texts.append(text_of(message))
-            fixed += IMAGE_TOKENS * len(media_of(message))
-        if "tool_call_id" in message:
-            continue
-        for call in message.get("tool_calls") or ():
-            texts += signature(call)
-            fixed += CALL_TOKENS
-        if has_reasoning(message):
-            kept = [message[key] for key in REASONING_KEYS if key in message]
-            texts += [json.dumps(reasoning, ensure_ascii=False) for reasoning in kept]
-    return texts, fixed
-
-
-def has_reasoning(message: Message) -> bool:
-    return not REASONING_KEYS.isdisjoint(message)
-
-
-def batches(messages: list[Message]) -> Iterator[tuple[list[str], int]]:
-    """What is billable, a little at a time from the newest, for those that stop early."""
-    for end in range(len(messages), 0, -32):
-        yield billable(messages[max(0, end - 32) : end])
-
-
-def size(messages: list[Message], limit: float = math.inf) -> int:
-    """Exact up to `limit`."""
-    total = 0
-    for texts, fixed in batches(messages):
-        total += fixed
-        for text in reversed(texts):
-            if total > limit:
-                return total
-            total += count(text, limit - total) if text else 0
-    return total
-
-
-def surely_within(messages: list[Message], limit: int) -> bool:
-    """A token is at least one byte, so most requests need no counting at all."""
-    for texts, fixed in batches(messages):
-        limit -= fixed + sum(map(len, texts))
-        if limit < 0:
-            return False
-        wide = (text for text in texts if not text.isascii())
-        limit -= sum(len(text.encode(errors="replace")) - len(text) for text in wide)
-    return limit >= 0
-
-
-def exceeds(messages: list[Message], limit: int) -> bool:
-    return not surely_within(messages, limit) and size(messages, limit) > limit
-
-
-def weight(messages: Iterable[Message]) -> int:
-    """A quick size that is the same in every request, to place cuts by."""
-    texts, total = billable(messages)
-    for text in texts:
-        if len(text) < 100:
-            total += len(text) // 3
-        else:
-            total += memoized(VOCABULARY.weights, lambda t: sampled([t]).tokens, text)
-    return total
-
-
-def approximate(messages: Iterable[Message]) -> Bulk:
-    """For logs and status lines."""
-    return sampled(*billable(messages))
-
-
-def fitting(text: str, tokens: int, from_end: bool = False) -> str:
-    """A start (or end) of `text` that has nearly, and at most, this many tokens."""
-    length = min(len(text), max(0, tokens) * 6)
-    while length:
-        piece = text[-length:] if from_end else text[:length]
-        used = count(piece)
-        if used <= tokens:
-            return piece
-        length = int(length * 0.98 * tokens / used)
-    return ""
 
 
 # ---- scrub ---------------------------------------------------------------------------
@@ -1165,12 +1269,6 @@ class History:
 
     def span(self, start: int, end: int | None = None) -> list[list[Message]]:
         return [self.stripped(index) for index in range(len(self))[start:end]]
-
-    @cached_property
-    def prefixes(self) -> list[str]:
-        """prefixes[n] identifies the first n turns."""
-        keys = (turn.key for turn in self.turns)
-        return list(accumulate(keys, lambda *both: digest(both), initial=""))
 
     def first_kept(self, covered: int) -> int:
         """Trims to max_recent_turns in steps, so that the prefix holds between them."""
@@ -2907,8 +3005,6 @@ class Caller:
 # Summaries in bounded memory and, for saved chats, in the table. A failure of the
 # database means memory alone.
 
-Key = TypeVar("Key")
-Value = TypeVar("Value")
 DATABASE_SECONDS = 2.0
 SWEEP_SECONDS = 600.0
 
@@ -3054,7 +3150,7 @@ class Policy:
     def on_branch(self, known: list[Summary]) -> list[Summary]:
         """Those that belong to these very turns, the shortest reach first."""
         fitting = (summary for summary in known if summary.turns <= self.real)
-        own = (s for s in fitting if self.history.prefixes[s.turns] == s.prefix)
+        own = (s for s in fitting if prefix_of(self.history.turns, s.turns) == s.prefix)
         return sorted(own, key=lambda summary: summary.turns)
 
     def current(self, known: list[Summary]) -> Summary:
@@ -3163,7 +3259,7 @@ class Backlog:
         turns += bool(progress)
         touched = resources(self.summary.resources, calls)
         self.summary = Summary(
-            self.history.prefixes[turns], turns, text, touched, progress
+            prefix_of(self.history.turns, turns), turns, text, touched, progress
         )
         return self.summary
 
@@ -3502,7 +3598,7 @@ class Reply:
 
     async def filtered(self, body: Message, chat: Chat, final: bool) -> Message:
         """`final` is for the `request` hook, which sees the body as it will be sent."""
-        (characters, before), trigger = approximate(body["messages"]), ""
+        characters, trigger = chat.tally.characters, ""
         self.heavy = characters > INLINE_CHARACTERS
         if first := self.last is None:
             self.begin(body, characters, final)
@@ -3517,9 +3613,11 @@ class Reply:
             policy = self.policy(self.history, at_least=shaped.start)
             self.summary, trigger = await self.summaries.get(policy)
             shaped = await self.shaped(shaper, body, chat)
-        self.sent = self.sent or parse(shaped.body["messages"]).turns
+        unchanged = self.sent and shaped.body["messages"] == body["messages"]
+        sent = chat if unchanged else parse(shaped.body["messages"])
+        self.sent = self.sent or sent.turns
         self.last = body, chat, shaper
-        await self.report(body, before, shaped, trigger)
+        await self.report(chat.tally, sent.tally, shaped, trigger)
         return shaped.body if final else await self.tagged(chat, shaped)
 
     def begin(self, body: Message, characters: int, final: bool) -> None:
@@ -3615,11 +3713,10 @@ class Reply:
         )
 
     async def report(
-        self, body: Message, before: int, shaped: Shaped, trigger: str
+        self, came: Tally, sent: Tally, shaped: Shaped, trigger: str
     ) -> None:
-        came, sent = body["messages"], shaped.body["messages"]
-        after = before if sent == came else approximate(sent).tokens
-        results = [[m.get("role") for m in side].count("tool") for side in (came, sent)]
+        before = came.tokens()
+        after = before if sent is came else sent.tokens()
         covered = self.summary.turns
         log(
             "trigger",
@@ -3631,7 +3728,7 @@ class Reply:
             "tool_strip",
             before_tokens=f"~{before}",
             after_tokens=f"~{after}",
-            deleted_tool_msgs=max(0, results[0] - results[1]),
+            deleted_tool_msgs=max(0, came.results - sent.results),
             left_out_turns=shaped.start - covered,
         )
         if shaped.too_large:
@@ -3658,7 +3755,7 @@ class Reply:
         running, summaries = chat.turns[-1], self.summaries
         summaries.heavy = True  # the answer may be long, and nobody is waiting
         turns, fits_loop = [*self.history.turns, running], not shaper.headroom
-        ahead = Chat(chat.head, [await think(True, next_turn, turns, fits_loop)])
+        ahead = chat._replace(turns=[await think(True, next_turn, turns, fits_loop)])
         for history in next_histories(self.history, running, answer):
             summary = await summaries.prepared(self.policy(history))
             shaped = await think(True, shaper.shape, body, ahead, history, summary)
@@ -3704,6 +3801,8 @@ async def trial(caller: Caller, valves: Valves) -> Message:
 
 # ---- filter --------------------------------------------------------------------------
 # The hooks. Each request is stripped, summarized and fitted: see `Reply.filtered`.
+
+INLINE_MESSAGES = 1000  # below this, a thread costs more than parsing does
 
 
 class Filter:
@@ -3774,7 +3873,9 @@ class Filter:
         valves = self.valves  # the host reassigns it for each call
         try:
             self._jobs.store.keep_swept()
-            chat = parse(body.get("messages") or [])
+            messages = body.get("messages") or []
+            many = len(messages) > INLINE_MESSAGES
+            chat = await think(many, parse, messages, bool(valves.summary_model))
             # With a stateful Responses API the provider holds the history.
             if not chat.turns or body.get("previous_response_id"):
                 return body

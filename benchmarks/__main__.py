@@ -64,7 +64,8 @@ def cost_command(
 @app.command("speed")
 def speed_command(
     transcripts: Annotated[
-        list[str] | None, typer.Argument(help="Time inlet and request on these instead.")
+        list[str] | None,
+        typer.Argument(help="Time inlet and request on these instead."),
     ] = None,
     repeats: int = 9,
 ):

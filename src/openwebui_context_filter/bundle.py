@@ -10,9 +10,9 @@ from . import __version__
 
 # Each module imports only from those before it.
 MODULES = """
-    turns tokens scrub notes valves strip fit loop archive recall models marks report
-    answers prompt transport summarizer table host store policy forecast compress shape
-    status phase2 reply probe filter
+    messages tokens tally turns chat scrub notes valves strip fit loop archive recall
+    models marks report answers prompt transport summarizer table host store policy
+    forecast compress shape status phase2 reply probe filter
 """
 DESCRIPTION = "Keeps long, tool-heavy chats inside the model's window and cheap to run."
 HEADER = f'''"""

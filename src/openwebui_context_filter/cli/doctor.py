@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 from .. import __version__
 from ..plugin.host import REQUEST_HOOK_SINCE, version_of
+from ..plugin.messages import Message
 from ..plugin.models import dig
 from ..plugin.probe import PROBE_KEY
-from ..plugin.turns import Message
 from .common import valve_problems
 from .install import is_current
 from .server import FUNCTION, FUNCTION_ID, Server, filters_of

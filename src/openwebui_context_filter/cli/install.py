@@ -4,8 +4,8 @@ import ast
 from collections.abc import Iterator
 
 from ..bundle import DESCRIPTION, bundle
+from ..plugin.messages import Message
 from ..plugin.models import meant
-from ..plugin.turns import Message
 from .common import Problem, unknown, with_settings
 from .server import FUNCTION, FUNCTION_ID, Server, filters_of
 

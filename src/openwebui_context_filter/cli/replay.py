@@ -3,12 +3,14 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
+from ..plugin.chat import parse
 from ..plugin.filter import Filter
+from ..plugin.messages import media_of, text_of
 from ..plugin.models import Model
 from ..plugin.scrub import scrub
 from ..plugin.strip import status_pattern, trim_step
 from ..plugin.tokens import IMAGE_TOKENS, count, size
-from ..plugin.turns import Turn, calls_of, flat, media_of, parse, text_of
+from ..plugin.turns import Turn, calls_of, flat
 from ..plugin.valves import Valves
 from .saved import SavedChat
 
@@ -70,7 +72,7 @@ def bulk_of(turns: list[Turn], valves: Valves) -> dict[str, int]:
 
 async def replay_chat(chat: SavedChat, subject: Filter) -> Figures:
     valves = subject.valves
-    head, turns = parse(chat.messages)
+    head, turns, _ = parse(chat.messages)
     window = Model([chat.model]).window(valves).tokens
     figures = Figures(
         chat.title, len(turns), window=window, bulk=bulk_of(turns, valves)

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ..plugin.turns import TOOL_IMAGES, Message, flat, text_of, text_part
+from ..plugin.messages import TOOL_IMAGES, Message, text_of, text_part
+from ..plugin.turns import flat
 
 ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool")}
 IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}

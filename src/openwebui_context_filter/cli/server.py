@@ -5,8 +5,8 @@ from typing import Any
 
 import httpx
 
+from ..plugin.messages import Message
 from ..plugin.models import dig
-from ..plugin.turns import Message
 from ..plugin.valves import trimmed
 from .common import Problem
 

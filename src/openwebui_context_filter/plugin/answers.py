@@ -8,9 +8,9 @@ import time
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from .messages import parts_of, sendable, text_of
 from .models import dig
 from .report import Fallback
-from .turns import parts_of, sendable, text_of
 
 OVERFLOW = re.compile(
     r"context[ _]?(?:length|window|size|limit)|(?:prompt|input) is too long|too[ _]large"

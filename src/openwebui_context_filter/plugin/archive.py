@@ -7,9 +7,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from .messages import sendable, text_of
 from .notes import quoted, subject
 from .scrub import scrub
-from .turns import Turn, calls_of, ref_of, sendable, text_of
+from .turns import Turn, calls_of, ref_of
 
 RECALL_TOOL = "recall_context"
 CHUNK = 1200

@@ -14,6 +14,7 @@ from .strip import Stripped, status_pattern, strip_turn
 from .summarizer import MOST_PIECE_TOKENS, Habits, Summarizer
 from .table import Scope, Summary
 from .transport import Endpoint
+from .turns import prefix_of
 from .valves import Valves
 
 MOST_CALLS, MOST_JOBS = 4, 128
@@ -61,7 +62,7 @@ class Backlog:
         turns += bool(progress)
         touched = resources(self.summary.resources, calls)
         self.summary = Summary(
-            self.history.prefixes[turns], turns, text, touched, progress
+            prefix_of(self.history.turns, turns), turns, text, touched, progress
         )
         return self.summary
 

@@ -4,15 +4,19 @@ import asyncio
 import weakref
 from typing import Any
 
+from .chat import parse
 from .compress import Compressor
 from .host import Caller, Emitter
+from .messages import Message, is_question, is_tool_images, text_of
+from .phase2 import think
 from .probe import PROBE_KEY, probe
 from .reply import Reply
 from .report import log_error, status_event
 from .store import Recent
 from .tokens import VOCABULARY
-from .turns import Message, is_question, is_tool_images, parse, text_of
 from .valves import Valves
+
+INLINE_MESSAGES = 1000  # below this, a thread costs more than parsing does
 
 
 class Filter:
@@ -83,7 +87,9 @@ class Filter:
         valves = self.valves  # the host reassigns it for each call
         try:
             self._jobs.store.keep_swept()
-            chat = parse(body.get("messages") or [])
+            messages = body.get("messages") or []
+            many = len(messages) > INLINE_MESSAGES
+            chat = await think(many, parse, messages, bool(valves.summary_model))
             # With a stateful Responses API the provider holds the history.
             if not chat.turns or body.get("previous_response_id"):
                 return body

@@ -9,25 +9,19 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
 
-from .notes import tool_note
-from .tokens import IMAGE_TOKENS, count, exceeds, fitting, has_reasoning, size, weight
-from .turns import (
+from .messages import (
     TOOL_IMAGES,
-    Call,
     Message,
-    Round,
-    calls_of,
-    flat,
     framed,
     is_tool_images,
     media_of,
-    mended,
-    ref_of,
     text_of,
     text_part,
-    with_calls,
     with_text,
 )
+from .notes import tool_note
+from .tokens import IMAGE_TOKENS, count, exceeds, fitting, has_reasoning, size, weight
+from .turns import Call, Round, calls_of, flat, mended, ref_of, with_calls
 
 RUNNING_REF = "current"
 MARKER_TOKENS = 50

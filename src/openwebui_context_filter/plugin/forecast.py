@@ -1,8 +1,9 @@
 """What the next request may look like, so that its summary can be made before it comes."""
 
+from .messages import text_of
 from .strip import History
 from .tokens import weight
-from .turns import Turn, text_of
+from .turns import Turn
 
 LATELY = 10  # turns
 PADDING = " and" * 100

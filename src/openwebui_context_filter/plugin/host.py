@@ -10,20 +10,13 @@ from collections.abc import Awaitable, Callable
 from types import SimpleNamespace
 from typing import Any
 
+from .chat import NO_QUESTION, Chat
+from .messages import Message, framed, is_tool_images, text_of
 from .models import Model, dig, meant
 from .report import Skip
 from .table import SummaryTable
 from .transport import Endpoint, is_azure, route
-from .turns import (
-    FILE_TAGS,
-    NO_QUESTION,
-    Chat,
-    Message,
-    Turn,
-    framed,
-    is_tool_images,
-    text_of,
-)
+from .turns import FILE_TAGS, Turn
 from .valves import Valves
 
 Emitter = Callable[[Message], Awaitable[object]]

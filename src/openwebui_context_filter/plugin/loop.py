@@ -3,8 +3,9 @@
 from itertools import pairwise
 
 from .fit import Cut, Fitter
+from .messages import is_tool_images
 from .tokens import size
-from .turns import Round, answered, flat, is_tool_images, mended, round_of
+from .turns import Round, answered, flat, mended, round_of
 
 
 class Loop:

@@ -1,15 +1,8 @@
 """Puts the summary in front of the history, and Anthropic's cache marks where due."""
 
-from .turns import (
-    Message,
-    blank,
-    carrier,
-    flat,
-    framed,
-    is_tool_images,
-    parts_of,
-    text_part,
-)
+from .chat import carrier
+from .messages import Message, blank, framed, is_tool_images, parts_of, text_part
+from .turns import flat
 
 MOST_MARKS = 4
 MARK = {"cache_control": {"type": "ephemeral"}}

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from .turns import Message
+from .messages import Message
 from .valves import LEAST, Valves, amount, window_rules
 
 # Where providers report the served window, the most specific first.

@@ -5,7 +5,8 @@ import json
 import re
 from collections.abc import Iterable
 
-from .turns import Call, sendable
+from .messages import sendable
+from .turns import Call
 
 # Tags that would end a record early, or pass for the host's or a chat template's own.
 FORGED_TAG = re.compile(

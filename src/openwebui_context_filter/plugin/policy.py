@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from .strip import History
 from .table import Summary
 from .tokens import count, exceeds, weight
-from .turns import flat
+from .turns import flat, prefix_of
 
 NO_SUMMARY = Summary()
 
@@ -39,7 +39,7 @@ class Policy:
     def on_branch(self, known: list[Summary]) -> list[Summary]:
         """Those that belong to these very turns, the shortest reach first."""
         fitting = (summary for summary in known if summary.turns <= self.real)
-        own = (s for s in fitting if self.history.prefixes[s.turns] == s.prefix)
+        own = (s for s in fitting if prefix_of(self.history.turns, s.turns) == s.prefix)
         return sorted(own, key=lambda summary: summary.turns)
 
     def current(self, known: list[Summary]) -> Summary:

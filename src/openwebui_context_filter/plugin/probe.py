@@ -5,9 +5,9 @@ import json
 import time
 
 from .host import Caller
+from .messages import Message
 from .report import Fallback
 from .summarizer import Habits, Summarizer
-from .turns import Message
 from .valves import Valves, checked
 
 PROBE_KEY = "context_filter_probe"

@@ -2,9 +2,9 @@
 
 import re
 
+from .messages import media_of, text_of
 from .notes import call_list, quoted, record
 from .strip import Stripped
-from .turns import media_of, text_of
 
 INSTRUCTIONS = """\
 You keep the memory of a long chat. Merge the past summary, if there is one, and the \

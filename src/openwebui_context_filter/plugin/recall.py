@@ -6,9 +6,10 @@ import threading
 
 from .archive import RECALL_TOOL, Archive, Chunk, Item, readable
 from .fit import RUNNING_REF
+from .messages import Message
 from .notes import quoted
 from .tokens import count, fitting
-from .turns import Message, Turn, ref_of
+from .turns import Turn, ref_of
 from .valves import amount
 
 ANSWER_TOKENS = 2000

@@ -3,10 +3,12 @@
 import logging
 from functools import cached_property
 
+from .chat import NO_QUESTION, Chat, parse
 from .compress import Compressor
 from .forecast import next_histories, next_turn
 from .host import Caller
 from .loop import Loop
+from .messages import Message, is_tool_images, text_of
 from .models import Model
 from .phase2 import Summaries, think
 from .policy import NO_SUMMARY, Policy
@@ -16,16 +18,8 @@ from .shape import Shaped, Shaper
 from .status import Status
 from .strip import History, status_pattern
 from .table import Scope
-from .tokens import approximate
-from .turns import (
-    NO_QUESTION,
-    Chat,
-    Message,
-    Turn,
-    is_tool_images,
-    parse,
-    text_of,
-)
+from .tally import Tally
+from .turns import Turn
 from .valves import Valves, checked, globs, window_rules
 
 MOST_CHARACTERS, MOST_MESSAGES = 100_000_000, 100_000
@@ -54,7 +48,7 @@ class Reply:
 
     async def filtered(self, body: Message, chat: Chat, final: bool) -> Message:
         """`final` is for the `request` hook, which sees the body as it will be sent."""
-        (characters, before), trigger = approximate(body["messages"]), ""
+        characters, trigger = chat.tally.characters, ""
         self.heavy = characters > INLINE_CHARACTERS
         if first := self.last is None:
             self.begin(body, characters, final)
@@ -69,9 +63,11 @@ class Reply:
             policy = self.policy(self.history, at_least=shaped.start)
             self.summary, trigger = await self.summaries.get(policy)
             shaped = await self.shaped(shaper, body, chat)
-        self.sent = self.sent or parse(shaped.body["messages"]).turns
+        unchanged = self.sent and shaped.body["messages"] == body["messages"]
+        sent = chat if unchanged else parse(shaped.body["messages"])
+        self.sent = self.sent or sent.turns
         self.last = body, chat, shaper
-        await self.report(body, before, shaped, trigger)
+        await self.report(chat.tally, sent.tally, shaped, trigger)
         return shaped.body if final else await self.tagged(chat, shaped)
 
     def begin(self, body: Message, characters: int, final: bool) -> None:
@@ -167,11 +163,10 @@ class Reply:
         )
 
     async def report(
-        self, body: Message, before: int, shaped: Shaped, trigger: str
+        self, came: Tally, sent: Tally, shaped: Shaped, trigger: str
     ) -> None:
-        came, sent = body["messages"], shaped.body["messages"]
-        after = before if sent == came else approximate(sent).tokens
-        results = [[m.get("role") for m in side].count("tool") for side in (came, sent)]
+        before = came.tokens()
+        after = before if sent is came else sent.tokens()
         covered = self.summary.turns
         log(
             "trigger",
@@ -183,7 +178,7 @@ class Reply:
             "tool_strip",
             before_tokens=f"~{before}",
             after_tokens=f"~{after}",
-            deleted_tool_msgs=max(0, results[0] - results[1]),
+            deleted_tool_msgs=max(0, came.results - sent.results),
             left_out_turns=shaped.start - covered,
         )
         if shaped.too_large:
@@ -210,7 +205,7 @@ class Reply:
         running, summaries = chat.turns[-1], self.summaries
         summaries.heavy = True  # the answer may be long, and nobody is waiting
         turns, fits_loop = [*self.history.turns, running], not shaper.headroom
-        ahead = Chat(chat.head, [await think(True, next_turn, turns, fits_loop)])
+        ahead = chat._replace(turns=[await think(True, next_turn, turns, fits_loop)])
         for history in next_histories(self.history, running, answer):
             summary = await summaries.prepared(self.policy(history))
             shaped = await think(True, shaper.shape, body, ahead, history, summary)

@@ -5,7 +5,7 @@ import re
 import textwrap
 import traceback
 
-from .turns import Message
+from .messages import Message
 
 LOGGER = logging.getLogger("context_filter")
 # One wording for the log, the status line and `doctor`. Nothing that a gateway sent is

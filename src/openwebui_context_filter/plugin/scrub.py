@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from .turns import Call, sendable
+from .messages import sendable
+from .turns import Call
 
 TAG_REST = r"""(?:\s(?:"[^"]*+"|'[^']*+'|[^<>"']++)*+)?>"""
 DETAILS_TAG = re.compile(rf"<(?:details{TAG_REST}|/details\s*+>)", re.IGNORECASE)

@@ -4,23 +4,17 @@ import json
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from .chat import Chat
 from .fit import Fitter
 from .loop import Loop
 from .marks import end_marked, free_marks, led, loop_marked
+from .messages import Message, framed, text_of
 from .models import Model, Window
 from .notes import lead_text
 from .strip import NO_TEXT, History, without_signatures
 from .table import Summary
 from .tokens import count, exceeds, size, surely_within
-from .turns import (
-    Chat,
-    Message,
-    Round,
-    flat,
-    framed,
-    mended,
-    text_of,
-)
+from .turns import Round, flat, mended
 
 LEAD_TOKENS = 80  # the summary's frame, and its carrier turn
 

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, field
 
+from .messages import Message
 from .models import Window
 from .report import Fallback, counted, short, status_event
 from .shape import Shaped
-from .turns import Message
 
 NOTABLE_TOKENS = 1000
 

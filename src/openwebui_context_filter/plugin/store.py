@@ -10,14 +10,13 @@ import weakref
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from typing import Generic, TypeVar
+from typing import Generic
 
 from .host import host_table, host_version
 from .report import log
 from .table import LEASE_SECONDS, ROWS_PER_CHAT, Scope, Summary, SummaryTable
+from .tokens import Key, Value
 
-Key = TypeVar("Key")
-Value = TypeVar("Value")
 DATABASE_SECONDS = 2.0
 SWEEP_SECONDS = 600.0
 

@@ -4,29 +4,11 @@ import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
-from itertools import accumulate
 
+from .messages import Message, blank, framed, media_of, signature, text_of, with_text
 from .notes import tool_note
 from .scrub import scrub
-from .turns import (
-    Call,
-    Message,
-    Round,
-    Turn,
-    blank,
-    calls_of,
-    digest,
-    flat,
-    framed,
-    media_of,
-    mended,
-    ref_of,
-    signature,
-    text_of,
-    with_calls,
-    with_text,
-)
+from .turns import Call, Round, Turn, calls_of, flat, mended, ref_of, with_calls
 from .valves import Valves, globs
 
 NO_TEXT = "(empty message)"
@@ -137,12 +119,6 @@ class History:
 
     def span(self, start: int, end: int | None = None) -> list[list[Message]]:
         return [self.stripped(index) for index in range(len(self))[start:end]]
-
-    @cached_property
-    def prefixes(self) -> list[str]:
-        """prefixes[n] identifies the first n turns."""
-        keys = (turn.key for turn in self.turns)
-        return list(accumulate(keys, lambda *both: digest(both), initial=""))
 
     def first_kept(self, covered: int) -> int:
         """Trims to max_recent_turns in steps, so that the prefix holds between them."""

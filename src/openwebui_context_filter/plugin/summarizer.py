@@ -6,11 +6,11 @@ import time
 from dataclasses import dataclass
 
 from .answers import Answer, Overflow, failure_of, read_answer, summary_text
+from .messages import Message
 from .prompt import prompt
 from .report import Fallback, log
 from .tokens import count, fitting
 from .transport import Endpoint, post
-from .turns import Message
 from .valves import Valves
 
 CALL_SECONDS = 600.0

@@ -5,15 +5,15 @@ import json
 import math
 import string
 import threading
-from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator
-from itertools import accumulate
-from typing import NamedTuple
+from typing import TypeVar
 
 import tiktoken
 
-from .turns import Message, media_of, signature, text_of
+from .messages import Message, is_tool_images, media_of, signature, text_of
 
+Key = TypeVar("Key")
+Value = TypeVar("Value")
 MESSAGE_TOKENS = 4
 CALL_TOKENS = 12
 IMAGE_TOKENS = 1600
@@ -50,27 +50,17 @@ KIND_COSTS = [
 
 def estimate(text: str) -> int:
     kinds = text.encode(errors="replace").translate(KIND_TABLE)
-    return math.ceil(sum(kinds.count(kind) * cost for kind, cost in KIND_COSTS))
+    return math.ceil(sum([kinds.count(kind) * cost for kind, cost in KIND_COSTS]))
 
 
-class Bulk(NamedTuple):
-    characters: int
-    tokens: int
-
-
-def sampled(texts: list[str], fixed: int = 0) -> Bulk:
+def sampled(text: str) -> int:
     """Tokens from evenly spread samples, for text that is not worth reading whole."""
-    ends = list(accumulate(map(len, texts), initial=0))
-    if ends[-1] <= 1024:
-        return Bulk(ends[-1], fixed + estimate("".join(texts)))
-    samples, spots = [], 4 if ends[-1] < BLOCK else 32
-    for spot in range(spots):
-        position = ends[-1] * (2 * spot + 1) // (2 * spots)
-        index = bisect_right(ends, position) - 1
-        start = max(0, position - ends[index] - 64)
-        samples.append(texts[index][start : start + 128])
-    sample = "".join(samples)
-    return Bulk(ends[-1], fixed + estimate(sample) * ends[-1] // len(sample))
+    if len(text) <= 1024:
+        return estimate(text)
+    spots = 4 if len(text) < BLOCK else 32
+    middles = (len(text) * (2 * spot + 1) // (2 * spots) for spot in range(spots))
+    sample = "".join([text[middle - 64 : middle + 64] for middle in middles])
+    return estimate(sample) * len(text) // len(sample)
 
 
 class Vocabulary:
@@ -104,12 +94,14 @@ class Vocabulary:
 VOCABULARY = Vocabulary()
 
 
-def memoized(memo: dict[int, int], counter: Callable[[str], int], text: str) -> int:
-    found = memo.get(hash(text))
+def memoized(
+    memo: dict[int, Value], compute: Callable[[Key], Value], key: Key
+) -> Value:
+    found = memo.get(hash(key))
     if found is None:
         if len(memo) > 30_000:
             memo.clear()
-        found = memo[hash(text)] = counter(text)
+        found = memo[hash(key)] = compute(key)
     return found
 
 
@@ -125,25 +117,32 @@ def count(text: str, limit: float = math.inf) -> int:
     return total
 
 
-def billable(messages: Iterable[Message]) -> tuple[list[str], int]:
-    """The texts that a provider reads, and the tokens of all that is not text."""
-    texts, fixed = [], 0
+def contents(messages: list[Message]) -> tuple[list[str], list[str], int]:
+    """What was said and done; the other texts that a provider reads; and the tokens of
+    all that is not text."""
+    said: list[str] = []
+    aside: list[str] = []
+    fixed = MESSAGE_TOKENS * len(messages)
     for message in messages:
-        fixed += MESSAGE_TOKENS
-        if isinstance(content := message.get("content"), str):
-            texts.append(content)
+        if isinstance(content := message.get("content") or "", str):
+            said.append(content)
         else:
-            texts.append(text_of(message))
+            (aside if is_tool_images(message) else said).append(text_of(message))
             fixed += IMAGE_TOKENS * len(media_of(message))
-        if "tool_call_id" in message:
+        if len(message) == 2 and content or message.get("role") == "tool":
             continue
         for call in message.get("tool_calls") or ():
-            texts += signature(call)
+            said += signature(call)
             fixed += CALL_TOKENS
         if has_reasoning(message):
             kept = [message[key] for key in REASONING_KEYS if key in message]
-            texts += [json.dumps(reasoning, ensure_ascii=False) for reasoning in kept]
-    return texts, fixed
+            aside += [json.dumps(reasoning, ensure_ascii=False) for reasoning in kept]
+    return said, aside, fixed
+
+
+def billable(messages: list[Message]) -> tuple[list[str], int]:
+    said, aside, fixed = contents(messages)
+    return said + aside, fixed
 
 
 def has_reasoning(message: Message) -> bool:
@@ -183,20 +182,15 @@ def exceeds(messages: list[Message], limit: int) -> bool:
     return not surely_within(messages, limit) and size(messages, limit) > limit
 
 
-def weight(messages: Iterable[Message]) -> int:
+def weight(messages: list[Message]) -> int:
     """A quick size that is the same in every request, to place cuts by."""
     texts, total = billable(messages)
     for text in texts:
         if len(text) < 100:
             total += len(text) // 3
         else:
-            total += memoized(VOCABULARY.weights, lambda t: sampled([t]).tokens, text)
+            total += memoized(VOCABULARY.weights, sampled, text)
     return total
-
-
-def approximate(messages: Iterable[Message]) -> Bulk:
-    """For logs and status lines."""
-    return sampled(*billable(messages))
 
 
 def fitting(text: str, tokens: int, from_end: bool = False) -> str:

@@ -10,8 +10,8 @@ from functools import cache
 
 import httpx
 
+from .messages import Message
 from .report import Fallback
-from .turns import Message
 
 MOST_ANSWER_BYTES = 16_000_000
 

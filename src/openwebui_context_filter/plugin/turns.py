@@ -9,82 +9,31 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-Message = dict[str, Any]
+from .messages import (
+    Message,
+    blank,
+    framed,
+    images_of,
+    is_tool_images,
+    media_of,
+    signature,
+    text_of,
+)
+from .tokens import contents, memoized
+
 # An assistant message, the results of its calls, then the images that they returned.
 Round = list[Message]
 
-NO_QUESTION = {"role": "user", "content": "(The chat begins.)"}
-UNDERSTOOD = {"role": "assistant", "content": "Understood."}
-TOOL_IMAGES = "Here are the images from the tool results above."
 FILE_TAGS = re.compile(r"\A<attached_files>\n.*?</attached_files>\s*", re.DOTALL)
+PREFIXES: dict[int, str] = {}
 
 
 class Call(NamedTuple):
     name: str
     arguments: str
     result: str
-
-
-def parts_of(message: Message) -> list[Message]:
-    content = message.get("content")
-    if isinstance(content, list):
-        return [p if isinstance(p, dict) else text_part(str(p)) for p in content]
-    return [text_part(str(content))] if content else []
-
-
-def text_part(text: str) -> Message:
-    return {"type": "text", "text": text}
-
-
-def text_of(message: Message) -> str:
-    content = message.get("content")
-    if isinstance(content, str):
-        return content
-    return "\n".join(part["text"] for part in parts_of(message) if part.get("text"))
-
-
-def media_of(message: Message) -> list[Message]:
-    return [part for part in parts_of(message) if "text" not in part]
-
-
-def blank(text: str) -> bool:
-    return not text or text.isspace()
-
-
-def sendable(text: str) -> str:
-    """Decoded JSON can hold half a surrogate pair, which providers and databases refuse."""
-    return text.encode(errors="replace").decode()
-
-
-def with_text(message: Message, text: str) -> Message:
-    """A copy that says `text` and keeps its images."""
-    media = media_of(message)
-    return message | {"content": [text_part(text), *media] if media else text}
-
-
-def framed(message: Message, before: str = "", after: str = "") -> Message:
-    """A copy with text added around what it says."""
-    if not before and not after:
-        return message
-    content = message.get("content")
-    if isinstance(content, list):
-        parts = [text_part(before), *parts_of(message), text_part(after)]
-        return message | {"content": [p for p in parts if p.get("text") != ""]}
-    texts = filter(None, (before, text_of(message), after))
-    return message | {"content": "\n\n".join(texts)}
-
-
-def is_tool_images(message: Message) -> bool:
-    """Whether the host, not the user, wrote this user message."""
-    listed = message.get("role") == "user" and isinstance(message.get("content"), list)
-    return listed and text_of(message).startswith(TOOL_IMAGES)
-
-
-def is_question(message: Message) -> bool:
-    """Whether a turn starts here."""
-    return message.get("role") == "user" and not is_tool_images(message)
 
 
 def digest(texts: Iterable[str]) -> str:
@@ -99,11 +48,6 @@ def digest(texts: Iterable[str]) -> str:
 def ref_of(text: str) -> str:
     """The name that recall knows a text by. Digits cost fewer tokens than hex does."""
     return f"r{int(digest([text]), 16) % 10**12:012}"
-
-
-def signature(call: Message) -> tuple[str, str]:
-    function = call.get("function") or {}
-    return str(function.get("name") or "tool"), str(function.get("arguments") or "")
 
 
 def answered(round_: Round) -> list[tuple[Message, Message]]:
@@ -180,12 +124,20 @@ def flat(groups: Iterable[list[Message]]) -> list[Message]:
     return list(chain.from_iterable(groups))
 
 
+class Stretch(NamedTuple):
+    """Some turns in a row, and a quick hash of all that their keys cover."""
+
+    turns: int
+    fingerprint: int
+
+
 @dataclass(eq=False)
 class Turn:
     """`replies` is all that follows the question, from the first assistant message on."""
 
     question: Message
     replies: list[Message] = field(default_factory=list)
+    stretch: Stretch | None = None  # the one that starts here
 
     @cached_property
     def rounds(self) -> list[Round]:
@@ -209,46 +161,30 @@ class Turn:
     @cached_property
     def key(self) -> str:
         """Covers what was said and done, not what the host adds in some requests only."""
-        texts = [FILE_TAGS.sub("", text_of(self.question))]
-        for part in media_of(self.question):
-            image = part.get("image_url")
-            texts.append(str(image.get("url") if isinstance(image, dict) else part))
-        for message in self.replies:
-            if message.get("role") != "user":
-                texts.append(text_of(message))
-                for call in message.get("tool_calls") or ():
-                    texts += signature(call)
-        return digest(texts)
+        question, *rest = contents(self.messages)[0]
+        return digest([FILE_TAGS.sub("", question), *images_of(self.question), *rest])
 
 
-class Chat(NamedTuple):
-    head: list[Message]
-    turns: list[Turn]
+def chained(prefix: str, turns: list[Turn]) -> str:
+    for turn in turns:
+        prefix = digest((prefix, turn.key))
+    return prefix
 
 
-def parse(messages: list[Message]) -> Chat:
-    """Splits off the standing instructions. The last of the turns is the running one."""
-    head: list[Message] = []
-    turns: list[Turn] = []
-    replies: list[Message] = []
-    for message in messages:
-        role = message.get("role")
-        if role == "assistant":
-            if not turns:
-                turns.append(Turn(dict(NO_QUESTION), replies))
-            replies.append(message)
-        elif role in ("system", "developer"):
-            head.append(message)
-        elif role != "tool" and is_question(message):
-            turns.append(Turn(message, replies := []))
-        elif replies:
-            replies.append(message)
-    unanswered = len(turns) > 1 and turns[0].replies in ([], [UNDERSTOOD])
-    if unanswered and text_of(turns[0].question).startswith("# AGENTS.md"):
-        head += carrier(turns.pop(0).question)
-    return Chat(head, turns)
+def prefix_of(turns: list[Turn], count: int) -> str:
+    """Identifies the first `count` turns, in every process and release. A chat comes
+    again with each request, so this process remembers the stretches that it has met."""
+    prefix, at = "", 0
 
+    def after(start: tuple[str, Stretch]) -> str:
+        return chained(start[0], turns[at : at + start[1].turns])
 
-def carrier(message: Message) -> list[Message]:
-    """A turn of its own for a user message that asks nothing."""
-    return [message, dict(UNDERSTOOD)]
+    while at < count:
+        stretch = turns[at].stretch
+        if stretch and at + stretch.turns <= count:
+            prefix = memoized(PREFIXES, after, (prefix, stretch))
+            at += stretch.turns
+        else:
+            prefix = chained(prefix, [turns[at]])
+            at += 1
+    return prefix
