@@ -409,11 +409,13 @@ def ref_of(text: str) -> str:
 
 def answered(round_: Round) -> list[tuple[Message, Message]]:
     """Each call with its result, or with {}. Some providers use one id for many calls."""
+    calls = round_[0].get("tool_calls")
+    if not calls:
+        return []
     results: dict[object, list[Message]] = {}
     for message in round_[:0:-1]:
         if message.get("role") == "tool":
             results.setdefault(message.get("tool_call_id"), []).append(message)
-    calls = round_[0].get("tool_calls") or ()
     return [(call, (results.get(call.get("id")) or [{}]).pop()) for call in calls]
 
 
@@ -437,6 +439,8 @@ def calls_of(round_: Round) -> list[Call]:
 def with_calls(round_: Round, calls: list[Message]) -> Round:
     """The round with only those of `calls` that have a result; empty if nothing is left."""
     first, *rest = round_
+    if len(first) == 2 and not rest and not blank(text_of(first)):
+        return round_
     if calls is first.get("tool_calls") and calls:
         if [call.get("id") for call in calls] == [m.get("tool_call_id") for m in rest]:
             return round_
@@ -622,11 +626,12 @@ PIPE_TITLE = re.compile(
     r"\W{0,3}:\W*(?P<name>[\w./:-]+)(?:\(.*\))?\W*",
     re.IGNORECASE,
 )
-# Each branch starts with a literal, which lets the search skip ahead quickly.
-OPENING = re.compile(
-    r"``*+|~~~~*+|<(?:(?P<details>(?i:details)\b)"
+BLOCK_OPENING = re.compile(
+    r"<(?:(?P<details>(?i:details)\b)"
     rf"|(?P<tag>think|thinking|code_interpreter|code_interpreter_output){TAG_REST})"
 )
+# Each branch starts with a literal, which lets the search skip ahead quickly.
+OPENING = re.compile(rf"``*+|~~~~*+|{BLOCK_OPENING.pattern}")
 FENCE_LEAD = re.compile(r"[ \t>]*+(?:(?:[-*+]|\d+[.)])[ \t]++)*+")  # quotes, list items
 INDENT = re.compile(r"(?: {4}|\t)[ \t]*")
 UNINDENTED_LINE = re.compile(r"\n {0,3}\S")
@@ -637,7 +642,8 @@ BLOCK_TYPES = ("tool_calls", "reasoning", "code_interpreter")
 
 def decoded(text: str) -> str:
     """Undoes the host's JSON inside HTML."""
-    text = html.unescape(text.strip())
+    # The quotes first: unescape makes a Python call for each, and JSON is full of them.
+    text = html.unescape(text.strip().replace("&quot;", '"').replace("&#x27;", "'"))
     if text.startswith('"'):
         with contextlib.suppress(ValueError):
             return sendable(str(json.loads(text)))
@@ -783,6 +789,9 @@ def scrub(
     text: str, status: re.Pattern[str], keep: Callable[[str], bool] = lambda name: False
 ) -> tuple[str, list[Block]]:
     """The prose, and the calls that were taken out. Calls that `keep` names stay."""
+    if not BLOCK_OPENING.search(text):
+        if not any(map(status.match, map(str.strip, text.splitlines()))):
+            return text, []
     pieces: list[list[str]] = [[]]  # runs of kept text; a block stood between two runs
     calls: list[Block] = []
     position = 0
@@ -824,17 +833,18 @@ SECRET_KEY = re.compile(
     r"passw|secret|token|api.?key|authorization|cookie", re.IGNORECASE
 )
 IDENTIFIER = re.compile(
-    r"""\b(?P<key>(?:\w{1,30}_)?(?i:id|uuid|sha|number)|[a-z]{1,30}I[dD])["']?"""
+    r"""\b(?=\w++(?:["':=-]| [:=#\d]))"""  # passes over most words at a glance
+    r"""(?:(?P<key>(?:\w{1,30}_)?(?i:id|uuid|sha|number)|[a-z]{1,30}+I[dD])["']?"""
     r"""(?: ?[:=] ?["']?| #?(?=\d))(?P<value>\w[\w.:-]{0,63})(?![\w.:-])"""
+    r"|[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}\b|[A-Z]{2,10}-\d{1,12}\b)"
     r"|https?://[\w./%#?=&:~+-]{4,120}"
-    r"|\b[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}\b"
-    r"|\b[A-Z]{2,10}-\d{1,12}\b|(?<![\w&])#[A-Z]?\d{1,12}\b"
+    r"|#(?<![\w&]#)[A-Z]?\d{1,12}\b"
     r"|\A(?=\S*\d)[\w-]{1,64}\Z",
     re.ASCII,
 )
 # In a result of a line or two, an id needs no label: cus_9s6X1, 3f2a9c1, "ticket 4711".
 BARE_IDENTIFIER = re.compile(
-    r"(?<![\w./:,-])(?:(?=(?:[A-Za-z_-]{0,20}\d){3})[A-Za-z][\w-]{3,63}|[0-9a-f]{7,40}"
+    r"\b(?<![./:,-])(?:(?=(?:[A-Za-z_-]{0,20}+\d){3})[A-Za-z][\w-]{3,63}|[0-9a-f]{7,40}"
     r"|\d{2,12}(?! \w+s\b))(?![\w/%-]|[.,:]\w)",
     re.ASCII,
 )
@@ -893,6 +903,8 @@ def identifiers(result: str) -> list[str]:
     ]
     if not found and len(result) <= TERSE_RESULT:
         found = BARE_IDENTIFIER.findall(result)
+    if not found:
+        return []
     no_sentence = (value for value in found if value.count("_") + value.count("-") < 6)
     return list(dict.fromkeys(value.rstrip(".:") for value in no_sentence))[:3]
 
@@ -904,7 +916,7 @@ def call_list(calls: list[Call]) -> str:
     tools: dict[str, list[str]] = {name: [] for name in names}
     ids_left, chars_left, shown = NOTE_IDS, NOTE_CHARS, 0
     for call in reversed(calls[-NOTE_CALLS:]):
-        ids = identifiers(call.result)[:ids_left]
+        ids = identifiers(call.result)[:ids_left] if ids_left else []
         if call.name not in tools or (tools[call.name] and chars_left <= 0 and not ids):
             continue
         target = subject(call)

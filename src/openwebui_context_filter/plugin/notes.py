@@ -20,17 +20,18 @@ SECRET_KEY = re.compile(
     r"passw|secret|token|api.?key|authorization|cookie", re.IGNORECASE
 )
 IDENTIFIER = re.compile(
-    r"""\b(?P<key>(?:\w{1,30}_)?(?i:id|uuid|sha|number)|[a-z]{1,30}I[dD])["']?"""
+    r"""\b(?=\w++(?:["':=-]| [:=#\d]))"""  # passes over most words at a glance
+    r"""(?:(?P<key>(?:\w{1,30}_)?(?i:id|uuid|sha|number)|[a-z]{1,30}+I[dD])["']?"""
     r"""(?: ?[:=] ?["']?| #?(?=\d))(?P<value>\w[\w.:-]{0,63})(?![\w.:-])"""
+    r"|[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}\b|[A-Z]{2,10}-\d{1,12}\b)"
     r"|https?://[\w./%#?=&:~+-]{4,120}"
-    r"|\b[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}\b"
-    r"|\b[A-Z]{2,10}-\d{1,12}\b|(?<![\w&])#[A-Z]?\d{1,12}\b"
+    r"|#(?<![\w&]#)[A-Z]?\d{1,12}\b"
     r"|\A(?=\S*\d)[\w-]{1,64}\Z",
     re.ASCII,
 )
 # In a result of a line or two, an id needs no label: cus_9s6X1, 3f2a9c1, "ticket 4711".
 BARE_IDENTIFIER = re.compile(
-    r"(?<![\w./:,-])(?:(?=(?:[A-Za-z_-]{0,20}\d){3})[A-Za-z][\w-]{3,63}|[0-9a-f]{7,40}"
+    r"\b(?<![./:,-])(?:(?=(?:[A-Za-z_-]{0,20}+\d){3})[A-Za-z][\w-]{3,63}|[0-9a-f]{7,40}"
     r"|\d{2,12}(?! \w+s\b))(?![\w/%-]|[.,:]\w)",
     re.ASCII,
 )
@@ -89,6 +90,8 @@ def identifiers(result: str) -> list[str]:
     ]
     if not found and len(result) <= TERSE_RESULT:
         found = BARE_IDENTIFIER.findall(result)
+    if not found:
+        return []
     no_sentence = (value for value in found if value.count("_") + value.count("-") < 6)
     return list(dict.fromkeys(value.rstrip(".:") for value in no_sentence))[:3]
 
@@ -100,7 +103,7 @@ def call_list(calls: list[Call]) -> str:
     tools: dict[str, list[str]] = {name: [] for name in names}
     ids_left, chars_left, shown = NOTE_IDS, NOTE_CHARS, 0
     for call in reversed(calls[-NOTE_CALLS:]):
-        ids = identifiers(call.result)[:ids_left]
+        ids = identifiers(call.result)[:ids_left] if ids_left else []
         if call.name not in tools or (tools[call.name] and chars_left <= 0 and not ids):
             continue
         target = subject(call)

@@ -25,11 +25,12 @@ PIPE_TITLE = re.compile(
     r"\W{0,3}:\W*(?P<name>[\w./:-]+)(?:\(.*\))?\W*",
     re.IGNORECASE,
 )
-# Each branch starts with a literal, which lets the search skip ahead quickly.
-OPENING = re.compile(
-    r"``*+|~~~~*+|<(?:(?P<details>(?i:details)\b)"
+BLOCK_OPENING = re.compile(
+    r"<(?:(?P<details>(?i:details)\b)"
     rf"|(?P<tag>think|thinking|code_interpreter|code_interpreter_output){TAG_REST})"
 )
+# Each branch starts with a literal, which lets the search skip ahead quickly.
+OPENING = re.compile(rf"``*+|~~~~*+|{BLOCK_OPENING.pattern}")
 FENCE_LEAD = re.compile(r"[ \t>]*+(?:(?:[-*+]|\d+[.)])[ \t]++)*+")  # quotes, list items
 INDENT = re.compile(r"(?: {4}|\t)[ \t]*")
 UNINDENTED_LINE = re.compile(r"\n {0,3}\S")
@@ -40,7 +41,8 @@ BLOCK_TYPES = ("tool_calls", "reasoning", "code_interpreter")
 
 def decoded(text: str) -> str:
     """Undoes the host's JSON inside HTML."""
-    text = html.unescape(text.strip())
+    # The quotes first: unescape makes a Python call for each, and JSON is full of them.
+    text = html.unescape(text.strip().replace("&quot;", '"').replace("&#x27;", "'"))
     if text.startswith('"'):
         with contextlib.suppress(ValueError):
             return sendable(str(json.loads(text)))
@@ -186,6 +188,9 @@ def scrub(
     text: str, status: re.Pattern[str], keep: Callable[[str], bool] = lambda name: False
 ) -> tuple[str, list[Block]]:
     """The prose, and the calls that were taken out. Calls that `keep` names stay."""
+    if not BLOCK_OPENING.search(text):
+        if not any(map(status.match, map(str.strip, text.splitlines()))):
+            return text, []
     pieces: list[list[str]] = [[]]  # runs of kept text; a block stood between two runs
     calls: list[Block] = []
     position = 0

@@ -52,11 +52,13 @@ def ref_of(text: str) -> str:
 
 def answered(round_: Round) -> list[tuple[Message, Message]]:
     """Each call with its result, or with {}. Some providers use one id for many calls."""
+    calls = round_[0].get("tool_calls")
+    if not calls:
+        return []
     results: dict[object, list[Message]] = {}
     for message in round_[:0:-1]:
         if message.get("role") == "tool":
             results.setdefault(message.get("tool_call_id"), []).append(message)
-    calls = round_[0].get("tool_calls") or ()
     return [(call, (results.get(call.get("id")) or [{}]).pop()) for call in calls]
 
 
@@ -80,6 +82,8 @@ def calls_of(round_: Round) -> list[Call]:
 def with_calls(round_: Round, calls: list[Message]) -> Round:
     """The round with only those of `calls` that have a result; empty if nothing is left."""
     first, *rest = round_
+    if len(first) == 2 and not rest and not blank(text_of(first)):
+        return round_
     if calls is first.get("tool_calls") and calls:
         if [call.get("id") for call in calls] == [m.get("tool_call_id") for m in rest]:
             return round_
