@@ -79,13 +79,14 @@ def text_of(message: Message) -> str:
     content = message.get("content")
     if isinstance(content, str):
         return content
-    return "\n".join(part["text"] for part in parts_of(message) if part.get("text"))
+    return "\n".join([part["text"] for part in parts_of(message) if part.get("text")])
 
 
 def media_of(message: Message) -> list[Message]:
-    if not isinstance(message.get("content"), list):
+    content = message.get("content")
+    if not isinstance(content, list):
         return []
-    return [part for part in parts_of(message) if "text" not in part]
+    return [part for part in content if isinstance(part, dict) and "text" not in part]
 
 
 def images_of(message: Message) -> list[str]:
@@ -258,16 +259,17 @@ def contents(messages: list[Message]) -> tuple[list[str], list[str], int]:
         if isinstance(content := message.get("content") or "", str):
             said.append(content)
         else:
-            (aside if is_tool_images(message) else said).append(text_of(message))
+            text = text_of(message)
             fixed += IMAGE_TOKENS * len(media_of(message))
-        if len(message) == 2 and content or message.get("role") == "tool":
-            continue
+            caption = text.startswith(TOOL_IMAGES) and is_tool_images(message)
+            (aside if caption else said).append(text)
+        if (content and len(message) == 2) or message.get("role") == "tool":
+            continue  # most messages hold nothing else
         for call in message.get("tool_calls") or ():
             said += signature(call)
             fixed += CALL_TOKENS
         if has_reasoning(message):
-            kept = [message[key] for key in REASONING_KEYS if key in message]
-            aside += [json.dumps(reasoning, ensure_ascii=False) for reasoning in kept]
+            aside += reasoning_of(message)
     return said, aside, fixed
 
 
@@ -278,6 +280,19 @@ def billable(messages: list[Message]) -> tuple[list[str], int]:
 
 def has_reasoning(message: Message) -> bool:
     return not REASONING_KEYS.isdisjoint(message)
+
+
+def reasoning_of(message: Message) -> list[str]:
+    """Every text in it, since each provider nests them in its own way."""
+    texts, values = [], list(filter(None, map(message.get, REASONING_KEYS)))
+    for value in values:
+        if isinstance(value, str):
+            texts.append(value)
+        elif isinstance(value, dict):
+            values += value.values()
+        elif isinstance(value, list):
+            values += value
+    return texts
 
 
 def batches(messages: list[Message]) -> Iterator[tuple[list[str], int]]:
@@ -1513,8 +1528,10 @@ class Loop:
         steps, before = [], 0
         for round_ in rounds:
             first, calls = round_[0], round_[0].get("tool_calls") or []
-            inner = enumerate(calls[:-1], before + 1)
-            edges = [n - before for n, c in inner if (n, c.get("id")) in self.ends]
+            edges = []
+            if len(calls) > 1:
+                inner = enumerate(calls[:-1], before + 1)
+                edges = [n - before for n, c in inner if (n, c.get("id")) in self.ends]
             before += len(calls)
             if not edges:
                 steps.append(round_)

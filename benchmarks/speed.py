@@ -100,6 +100,7 @@ class Bench:
     def fresh(self, **valves):
         """A filter that has counted nothing yet, and the metadata of a reply."""
         self.forget_counts()
+        self.module.PREFIXES.clear()
         subject = self.module.Filter()
         subject.valves = subject.Valves(**valves)
         return subject, {"chat_id": "c", "message_id": "m", "tools": {"read_file": {}}}
@@ -109,14 +110,17 @@ class Bench:
         body, base = parsed(text)
         return base, *await timed(subject.inlet(body))
 
-    async def summarized(self, text):
-        """A steady chat: its summary exists, and is found by a hash of the history."""
+    async def summarized(self, text, restarted=False):
+        """Its summary exists, and is found by a hash of the history. After a restart, the
+        worker has to compute all of that hash."""
         subject, _ = self.fresh(
             summary_model="summarizer", summary_base_url=self.gateway.url
         )
         await subject.inlet(json.loads(text))
         self.gateway.reset()
         self.forget_counts()
+        if restarted:
+            self.module.PREFIXES.clear()
         body, base = parsed(text)
         return base, *await timed(subject.inlet(body))
 
@@ -144,7 +148,7 @@ def cases(bench, history, loop):
         "inlet, tool messages": lambda: bench.inlet(tools),
         "inlet, details blocks": lambda: bench.inlet(blocks),
         "inlet, with a summary": lambda: bench.summarized(tools),
-        "inlet, details blocks with a summary": lambda: bench.summarized(blocks),
+        "inlet, with a summary after a restart": lambda: bench.summarized(tools, True),
         "request, last round of a loop": lambda: bench.late_round(before, late),
     }
 

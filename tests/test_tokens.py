@@ -6,8 +6,8 @@ import pytest
 
 from harness import plugin
 from harness.provider import tokens
-from harness.workloads import reading, source_code
-from tests.chats import inlet, talk, user
+from harness.workloads import call, reading, source_code
+from tests.chats import inlet, reply, result, talk, used, user
 
 RANDOM = random.Random(7)
 TEXTS = {
@@ -50,3 +50,30 @@ async def test_what_is_about_to_be_deleted_is_not_tokenized(cf, make, monkeypatc
         make(context_window=2000), [*reading([[200_000]] * 9).messages(), user()]
     )
     assert 0 < sum(map(len, counted)) < 20_000
+
+
+CODE = TEXTS["code"][:4000]
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        reply("", call("write", {"text": CODE}), tool_call_id=None),
+        {"role": "assistant", "tool_calls": [call("write", {"text": CODE})]},
+        reply("", reasoning_content=CODE),
+        reply(None, reasoning_details=[{"index": 0, "summary": [{"text": CODE}]}]),
+        result("a", [{"type": "text", "text": CODE}]),
+    ],
+)
+def test_text_is_counted_wherever_a_message_holds_it(cf, message):
+    assert 1 <= cf.size([message]) / tokens(CODE) < 1.3
+
+
+@pytest.mark.parametrize("turns", [0, 3, 2000])
+@pytest.mark.parametrize("kind", TEXTS)
+def test_the_logged_size_follows_the_bulk_wherever_it_lies(cf, kind, turns):
+    whale = TEXTS[kind] * (1_000_000 // len(TEXTS[kind]))
+    messages = [*talk(turns), user(), *used(whale), reply(), *talk(turns), user()]
+    tally = cf.parse(messages).tally
+    assert 0.8 < tally.tokens() / (cf.estimate(whale) + cf.size(2 * talk(turns))) < 1.25
+    assert tally.results == 1

@@ -24,8 +24,10 @@ class Loop:
         steps, before = [], 0
         for round_ in rounds:
             first, calls = round_[0], round_[0].get("tool_calls") or []
-            inner = enumerate(calls[:-1], before + 1)
-            edges = [n - before for n, c in inner if (n, c.get("id")) in self.ends]
+            edges = []
+            if len(calls) > 1:
+                inner = enumerate(calls[:-1], before + 1)
+                edges = [n - before for n, c in inner if (n, c.get("id")) in self.ends]
             before += len(calls)
             if not edges:
                 steps.append(round_)

@@ -22,13 +22,14 @@ def text_of(message: Message) -> str:
     content = message.get("content")
     if isinstance(content, str):
         return content
-    return "\n".join(part["text"] for part in parts_of(message) if part.get("text"))
+    return "\n".join([part["text"] for part in parts_of(message) if part.get("text")])
 
 
 def media_of(message: Message) -> list[Message]:
-    if not isinstance(message.get("content"), list):
+    content = message.get("content")
+    if not isinstance(content, list):
         return []
-    return [part for part in parts_of(message) if "text" not in part]
+    return [part for part in content if isinstance(part, dict) and "text" not in part]
 
 
 def images_of(message: Message) -> list[str]:

@@ -1,7 +1,6 @@
 """Token counts: tiktoken where its vocabulary is at hand, a calibrated estimate otherwise."""
 
 import contextlib
-import json
 import math
 import string
 import threading
@@ -10,7 +9,7 @@ from typing import TypeVar
 
 import tiktoken
 
-from .messages import Message, is_tool_images, media_of, signature, text_of
+from .messages import TOOL_IMAGES, Message, is_tool_images, media_of, signature, text_of
 
 Key = TypeVar("Key")
 Value = TypeVar("Value")
@@ -127,16 +126,17 @@ def contents(messages: list[Message]) -> tuple[list[str], list[str], int]:
         if isinstance(content := message.get("content") or "", str):
             said.append(content)
         else:
-            (aside if is_tool_images(message) else said).append(text_of(message))
+            text = text_of(message)
             fixed += IMAGE_TOKENS * len(media_of(message))
-        if len(message) == 2 and content or message.get("role") == "tool":
-            continue
+            caption = text.startswith(TOOL_IMAGES) and is_tool_images(message)
+            (aside if caption else said).append(text)
+        if (content and len(message) == 2) or message.get("role") == "tool":
+            continue  # most messages hold nothing else
         for call in message.get("tool_calls") or ():
             said += signature(call)
             fixed += CALL_TOKENS
         if has_reasoning(message):
-            kept = [message[key] for key in REASONING_KEYS if key in message]
-            aside += [json.dumps(reasoning, ensure_ascii=False) for reasoning in kept]
+            aside += reasoning_of(message)
     return said, aside, fixed
 
 
@@ -147,6 +147,19 @@ def billable(messages: list[Message]) -> tuple[list[str], int]:
 
 def has_reasoning(message: Message) -> bool:
     return not REASONING_KEYS.isdisjoint(message)
+
+
+def reasoning_of(message: Message) -> list[str]:
+    """Every text in it, since each provider nests them in its own way."""
+    texts, values = [], list(filter(None, map(message.get, REASONING_KEYS)))
+    for value in values:
+        if isinstance(value, str):
+            texts.append(value)
+        elif isinstance(value, dict):
+            values += value.values()
+        elif isinstance(value, list):
+            values += value
+    return texts
 
 
 def batches(messages: list[Message]) -> Iterator[tuple[list[str], int]]:
