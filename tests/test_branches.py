@@ -73,6 +73,12 @@ def test_an_edit_inside_a_remembered_stretch_changes_every_later_hash(cf, edit):
     assert after == prefixes(cf, long_chat(*EDITS[edit]), remembering=False)
 
 
+def test_the_same_texts_in_other_roles_are_another_branch(cf):
+    one = prefixes(cf, long_chat(user("a"), system("b"), reply("c")))
+    other = prefixes(cf, long_chat(user("a"), reply("b"), system("c")))
+    assert one[-1] != other[-1]
+
+
 @pytest.mark.parametrize("opening", [[], [user("# AGENTS.md\nrules")]])
 async def test_a_chat_that_comes_again_is_not_hashed_again(
     cf, summarizing, gateway, monkeypatch, opening

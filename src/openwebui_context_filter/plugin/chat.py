@@ -33,9 +33,9 @@ def parse(messages: list[Message], fingerprints: bool = False) -> Chat:
             replies.append(message)
         elif role == "user" and not is_tool_images(message):
             if index - start >= STRETCH_MESSAGES and turns:
-                said = tally.add(messages[start:index])
+                said = tally.add(batch := messages[start:index])
                 if fingerprints:
-                    turns[first].stretch = stretch_of(turns[first:], said)
+                    turns[first].stretch = stretch_of(turns[first:], batch, said)
                 start, first = index, len(turns)
             turns.append(Turn(message, replies := []))
         elif role in ("system", "developer"):
@@ -52,9 +52,11 @@ def parse(messages: list[Message], fingerprints: bool = False) -> Chat:
     return Chat(head, turns, tally)
 
 
-def stretch_of(turns: list[Turn], said: list[str]) -> Stretch:
+def stretch_of(turns: list[Turn], messages: list[Message], said: list[str]) -> Stretch:
+    """The roles and the outline tell whose each of the texts is."""
+    roles = [message.get("role") for message in messages]
     outline = [(len(turn.replies), *images_of(turn.question)) for turn in turns]
-    return Stretch(len(turns), hash((*outline, *said)))
+    return Stretch(len(turns), hash((*roles, *outline, *said)))
 
 
 def carrier(message: Message) -> list[Message]:
