@@ -380,14 +380,13 @@ class Tally:
         return said
 
     def tokens(self) -> int:
-        width = 32 if self.characters < BLOCK else 96
         samples, measured = [], None
-        for texts, place in self.spots:
+        for texts, place in self.spots[:: 4 if self.characters < BLOCK else 1]:
             if texts is not measured:
                 measured, starts = texts, list(accumulate(map(len, texts), initial=0))
             index = bisect_right(starts, place) - 1
             place -= starts[index]
-            samples.append(texts[index][place : place + width])
+            samples.append(texts[index][place : place + 96])
         sample = "".join(samples)
         return self.fixed + estimate(sample) * self.characters // max(1, len(sample))
 
@@ -1154,6 +1153,10 @@ class Valves(BaseModel):
         description="Filters run from low to high. Keep this one after those that add "
         "text, so that it counts what they add.",
     )
+
+    @property
+    def keeps_results(self) -> bool:
+        return bool(self.keep_tools or self.keep_tool_turns)
 
     @field_validator("recall", "cache_control", mode="before")
     @classmethod
@@ -3525,16 +3528,33 @@ class Status:
         )
 
 
-# ---- phase2 --------------------------------------------------------------------------
-# Phase 2 as one reply sees it: the summary to carry, waited for only if it is missing.
+# ---- threads -------------------------------------------------------------------------
+# Which work leaves the event loop. Waking a thread costs more than a small job does.
 
 Result = TypeVar("Result")
-QUIET_SECONDS = 2.0
+INLINE_MESSAGES = 1000  # to parse
+INLINE_CHARACTERS = 20_000  # to scrub and tokenize
+INLINE_DELETED = 500_000  # characters that are at most hashed
 
 
 async def think(heavy: bool, work: Callable[..., Result], *arguments: Any) -> Result:
-    """Keeps long work off the event loop."""
     return await asyncio.to_thread(work, *arguments) if heavy else work(*arguments)
+
+
+def is_heavy(chat: Chat, valves: Valves) -> bool:
+    """The long results of finished turns are deleted unread, unless valves keep them."""
+    excess = chat.tally.characters - INLINE_CHARACTERS
+    if 0 < excess <= INLINE_DELETED and not valves.keeps_results:
+        past = (message for turn in chat.turns[:-1] for message in turn.replies)
+        lengths = (len(text_of(m)) for m in past if m.get("role") == "tool")
+        excess -= sum(length for length in lengths if length > SHORT_RESULT)
+    return excess > 0
+
+
+# ---- phase2 --------------------------------------------------------------------------
+# Phase 2 as one reply sees it: the summary to carry, waited for only if it is missing.
+
+QUIET_SECONDS = 2.0
 
 
 @dataclass
@@ -3604,7 +3624,6 @@ class Summaries:
 # One reply, from its first model call to the summary that is made after it ends.
 
 MOST_CHARACTERS, MOST_MESSAGES = 100_000_000, 100_000
-INLINE_CHARACTERS = 20_000  # below this, a thread costs more than the work does
 
 
 class Reply:
@@ -3629,10 +3648,9 @@ class Reply:
 
     async def filtered(self, body: Message, chat: Chat, final: bool) -> Message:
         """`final` is for the `request` hook, which sees the body as it will be sent."""
-        characters, trigger = chat.tally.characters, ""
-        self.heavy = characters > INLINE_CHARACTERS
+        self.heavy, trigger = is_heavy(chat, self.valves), ""
         if first := self.last is None:
-            self.begin(body, characters, final)
+            self.begin(body, chat.tally.characters, final)
         self.follow(chat)
         if final:
             body = self.with_recall(body)
@@ -3833,8 +3851,6 @@ async def trial(caller: Caller, valves: Valves) -> Message:
 # ---- filter --------------------------------------------------------------------------
 # The hooks. Each request is stripped, summarized and fitted: see `Reply.filtered`.
 
-INLINE_MESSAGES = 1000  # below this, a thread costs more than parsing does
-
 
 class Filter:
     Valves = Valves
@@ -3864,8 +3880,7 @@ class Filter:
         self._replies.pop(caller.reply_id, None)
         if not caller.has_request_hook:
             return await self._filtered(body, caller, final=False)
-        keeps_results = self.valves.keep_tools or self.valves.keep_tool_turns
-        if caller.tags_files and not keeps_results and body.get("messages"):
+        if caller.tags_files and not self.valves.keeps_results and body.get("messages"):
             return body | {"messages": without_old_images(body["messages"])}
         return body
 

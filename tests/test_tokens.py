@@ -77,3 +77,31 @@ def test_the_logged_size_follows_the_bulk_wherever_it_lies(cf, kind, turns):
     tally = cf.parse(messages).tally
     assert 0.8 < tally.tokens() / (cf.estimate(whale) + cf.size(2 * talk(turns))) < 1.25
     assert tally.results == 1
+
+
+BULK = source_code(0, 300_000)
+
+
+@pytest.mark.parametrize(
+    ("messages", "valves"),
+    [
+        ([user(), *used(BULK)], {}),
+        ([user(), reply(BULK), user()], {}),
+        ([user(), *used(BULK), reply(), user()], {"keep_tool_turns": 1}),
+        ([user(), *used(BULK), reply(), user()], {"keep_tools": "read_file"}),
+    ],
+)
+async def test_long_text_is_tokenized_off_the_event_loop(
+    cf, make, monkeypatch, messages, valves
+):
+    threads = set()
+
+    def counted(text):
+        threads.add(threading.current_thread())
+        return len(text) // 4
+
+    monkeypatch.setattr(cf.VOCABULARY, "tokens", counted)
+    monkeypatch.setattr(cf.VOCABULARY, "counts", {})
+    await inlet(make(context_window=16_000, **valves), messages)
+    assert threads
+    assert threading.current_thread() not in threads

@@ -12,7 +12,7 @@ from . import __version__
 MODULES = """
     messages tokens tally turns chat scrub notes valves strip fit loop archive recall
     models marks report answers prompt transport summarizer table host store policy
-    forecast compress shape status phase2 reply probe filter
+    forecast compress shape status threads phase2 reply probe filter
 """
 DESCRIPTION = "Keeps long, tool-heavy chats inside the model's window and cheap to run."
 HEADER = f'''"""

@@ -8,15 +8,13 @@ from .chat import parse
 from .compress import Compressor
 from .host import Caller, Emitter
 from .messages import Message, is_question, is_tool_images, text_of
-from .phase2 import think
 from .probe import PROBE_KEY, probe
 from .reply import Reply
 from .report import log_error, status_event
 from .store import Recent
+from .threads import INLINE_MESSAGES, think
 from .tokens import VOCABULARY
 from .valves import Valves
-
-INLINE_MESSAGES = 1000  # below this, a thread costs more than parsing does
 
 
 class Filter:
@@ -47,8 +45,7 @@ class Filter:
         self._replies.pop(caller.reply_id, None)
         if not caller.has_request_hook:
             return await self._filtered(body, caller, final=False)
-        keeps_results = self.valves.keep_tools or self.valves.keep_tool_turns
-        if caller.tags_files and not keeps_results and body.get("messages"):
+        if caller.tags_files and not self.valves.keeps_results and body.get("messages"):
             return body | {"messages": without_old_images(body["messages"])}
         return body
 

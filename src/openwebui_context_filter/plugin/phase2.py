@@ -2,9 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
 
 from .compress import Compressor, Job
 from .host import Caller
@@ -12,14 +10,9 @@ from .policy import Policy
 from .report import Fallback, Skip, log_fallback
 from .status import Status
 from .table import Scope, Summary
+from .threads import think
 
-Result = TypeVar("Result")
 QUIET_SECONDS = 2.0
-
-
-async def think(heavy: bool, work: Callable[..., Result], *arguments: Any) -> Result:
-    """Keeps long work off the event loop."""
-    return await asyncio.to_thread(work, *arguments) if heavy else work(*arguments)
 
 
 @dataclass

@@ -10,7 +10,7 @@ from .host import Caller
 from .loop import Loop
 from .messages import Message, is_tool_images, text_of
 from .models import Model
-from .phase2 import Summaries, think
+from .phase2 import Summaries
 from .policy import NO_SUMMARY, Policy
 from .recall import Recall
 from .report import Skip, log, status_event, summary_event
@@ -19,11 +19,11 @@ from .status import Status
 from .strip import History, status_pattern
 from .table import Scope
 from .tally import Tally
+from .threads import is_heavy, think
 from .turns import Turn
 from .valves import Valves, checked, globs, window_rules
 
 MOST_CHARACTERS, MOST_MESSAGES = 100_000_000, 100_000
-INLINE_CHARACTERS = 20_000  # below this, a thread costs more than the work does
 
 
 class Reply:
@@ -48,10 +48,9 @@ class Reply:
 
     async def filtered(self, body: Message, chat: Chat, final: bool) -> Message:
         """`final` is for the `request` hook, which sees the body as it will be sent."""
-        characters, trigger = chat.tally.characters, ""
-        self.heavy = characters > INLINE_CHARACTERS
+        self.heavy, trigger = is_heavy(chat, self.valves), ""
         if first := self.last is None:
-            self.begin(body, characters, final)
+            self.begin(body, chat.tally.characters, final)
         self.follow(chat)
         if final:
             body = self.with_recall(body)

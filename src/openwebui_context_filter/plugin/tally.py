@@ -32,13 +32,12 @@ class Tally:
         return said
 
     def tokens(self) -> int:
-        width = 32 if self.characters < BLOCK else 96
         samples, measured = [], None
-        for texts, place in self.spots:
+        for texts, place in self.spots[:: 4 if self.characters < BLOCK else 1]:
             if texts is not measured:
                 measured, starts = texts, list(accumulate(map(len, texts), initial=0))
             index = bisect_right(starts, place) - 1
             place -= starts[index]
-            samples.append(texts[index][place : place + width])
+            samples.append(texts[index][place : place + 96])
         sample = "".join(samples)
         return self.fixed + estimate(sample) * self.characters // max(1, len(sample))

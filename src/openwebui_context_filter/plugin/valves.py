@@ -175,6 +175,10 @@ class Valves(BaseModel):
         "text, so that it counts what they add.",
     )
 
+    @property
+    def keeps_results(self) -> bool:
+        return bool(self.keep_tools or self.keep_tool_turns)
+
     @field_validator("recall", "cache_control", mode="before")
     @classmethod
     def _choice(cls, value: object) -> object:
