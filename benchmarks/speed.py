@@ -13,6 +13,7 @@ import time
 import timeit
 import tracemalloc
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
 from harness.plugin import load
@@ -124,6 +125,25 @@ class Bench:
         body, base = parsed(text)
         return base, *await timed(subject.inlet(body))
 
+    async def last_rounds(self, loop):
+        """The request before and the request itself: of the last round that adds to what
+        is sent (False), and of the last that moves Fit's cut (True)."""
+        subject, _ = self.fresh()
+        ends = [n for n, message in enumerate(loop) if message["role"] == "assistant"]
+
+        async def sent(end):
+            body = {"model": "chat", "tools": TOOLS, "messages": loop[:end]}
+            return len((await subject.request(body))["messages"])
+
+        found = {}
+        for end, before in pairwise(reversed([*ends, len(loop)])):
+            cuts = await sent(end) < await sent(before)
+            if cuts not in found:
+                found[cuts] = wire(loop[:before]), wire(loop[:end])
+            if len(found) == 2:
+                break
+        return found
+
     async def late_round(self, before, text):
         subject, metadata = self.fresh()
         await subject.request(json.loads(before), __metadata__=metadata)
@@ -140,23 +160,24 @@ class Bench:
         return base, *(max(rest) if later else first)
 
 
-def cases(bench, history, loop):
+async def cases(bench, history, loop):
     tools, blocks = wire([*history, NEXT]), wire([*as_blocks(history), NEXT])
-    last = max(n for n, message in enumerate(loop) if message["role"] == "assistant")
-    before, late = wire(loop[:last]), wire(loop)
+    rounds = await bench.last_rounds(loop)
     return {
         "inlet, tool messages": lambda: bench.inlet(tools),
         "inlet, details blocks": lambda: bench.inlet(blocks),
         "inlet, with a summary": lambda: bench.summarized(tools),
         "inlet, with a summary after a restart": lambda: bench.summarized(tools, True),
-        "request, last round of a loop": lambda: bench.late_round(before, late),
+    } | {
+        "request, late round" + " that cuts" * cuts: partial(bench.late_round, *pair)
+        for cuts, pair in sorted(rounds.items())
     }
 
 
-def built_cases(bench, turns, rounds):
+async def built_cases(bench, turns, rounds):
     history = reading([HEAVY_TURN] * turns).messages()
     tools = wire([*history, NEXT])
-    return cases(bench, history, reading([[8000] * rounds]).messages()[:-1]) | {
+    return await cases(bench, history, reading([[8000] * rounds]).messages()[:-1]) | {
         "recall, first search": lambda: bench.recall(tools, later=False),
         "recall, slowest later search": lambda: bench.recall(tools, later=True),
     }
@@ -212,7 +233,7 @@ async def measure_transcripts(bench, paths, repeats):
         rounds = [m for m in whole if "tool_calls" in m or m["role"] == "tool"]
         del work.turns[3:]
         loop = [NEXT, *grown(rounds, LOOP_TOKENS)]
-        timings = cases(bench, grown(whole, HISTORY_TOKENS), loop) | {
+        timings = await cases(bench, grown(whole, HISTORY_TOKENS), loop) | {
             "inlet, as it is": partial(bench.inlet, wire([*whole, NEXT])),
             "inlet, three turns": partial(bench.inlet, wire([*work.messages(), NEXT])),
         }
@@ -225,23 +246,25 @@ async def measure(bench, repeats):
     size = request_tokens({"messages": reading([HEAVY_TURN] * TURNS).messages()})
     print(f"History: {size:,} tokens. Loop: 200 rounds. Medians of {repeats} runs.")
     large, tenfold, small = (
-        built_cases(bench, TURNS, 200),
-        built_cases(bench, 10 * TURNS, 2000),
-        built_cases(bench, 3, 3),
+        await built_cases(bench, TURNS, 200),
+        await built_cases(bench, 10 * TURNS, 2000),
+        await built_cases(bench, 3, 3),
     )
     for name, case in large.items():
         base, seconds, stall = await median(case, repeats)
         _, more, _ = await median(tenfold[name], 3)
-        _, few, _ = await median(small[name], repeats)
-        yield {
+        row = {
             "work": name,
             **ratios(base, seconds, stall),
             "10x input: time": round(more / seconds, 1),
             "10x input: memory": round(
                 await peak_bytes(tenfold[name]) / await peak_bytes(case), 1
             ),
-            "3 turns: ms": round(1000 * few, 2),
         }
+        if name in small:  # three rounds need no cut
+            _, few, _ = await median(small[name], repeats)
+            row["3 turns: ms"] = round(1000 * few, 2)
+        yield row
     short = wire([*reading([[1500]] * 3).messages(), NEXT])
     _, seconds, _ = await median(lambda: bench.inlet(short), 10 * repeats)
     yield {"work": "inlet, three short turns", "ms": round(1000 * seconds, 2)}
