@@ -426,6 +426,9 @@ def answered(round_: Round) -> list[tuple[Message, Message]]:
     calls = round_[0].get("tool_calls")
     if not calls:
         return []
+    if len(calls) == 1 and len(round_) == 2 and round_[1].get("role") == "tool":
+        if calls[0].get("id") == round_[1].get("tool_call_id"):
+            return [(calls[0], round_[1])]
     results: dict[object, list[Message]] = {}
     for message in round_[:0:-1]:
         if message.get("role") == "tool":
@@ -1471,7 +1474,7 @@ class Fitter:
                 limit -= cost
         return kept
 
-    def running(self, rounds: list[Round], limit: int) -> Cut:
+    def running(self, rounds: list[Round], weights: list[int], limit: int) -> Cut:
         """The newest rounds whole, behind an outline of those before them."""
         outline_limit = min(limit // 8, 2000)
         limit -= outline_limit + NOTE_TOKENS
@@ -1487,7 +1490,7 @@ class Fitter:
         # A turn that has overflowed is a long one, and each round pays for all that stays.
         most = min(limit * 3 // 4, self.window // 2)
         ceiling = max(most, size_at(len(rounds) - 1))
-        weights = [w if w <= limit else limit // 2 for w in map(weight, rounds)]
+        weights = [w if w <= limit else limit // 2 for w in weights]
         start = first_kept(weights, size_at, ceiling, most * 5 // 6)
         newest = {index: shown[index] for index in range(start, len(rounds))}
         kept = self.outline(rounds[:start], outline_limit) | newest
@@ -1522,6 +1525,7 @@ class Loop:
         # Where each request ended: how many calls there were, and the id of the last.
         self.ends: set[tuple[int, object]] = set()
         self.last: tuple[list[Round], int, Cut] | None = None
+        self.weights: list[int] = []  # of the steps in `last`
 
     def follow(self, rounds: list[Round]) -> None:
         if calls := flat(round_[0].get("tool_calls") or [] for round_ in rounds):
@@ -1557,13 +1561,16 @@ class Loop:
     def fitted(self, fitter: Fitter, rounds: list[Round], limit: int) -> Cut:
         """The last cut holds for as long as the new steps have room behind it."""
         steps = self.steps(rounds)
-        if self.last:
-            seen, last_limit, cut = self.last
-            if limit == last_limit and steps[: len(seen)] == seen:
-                new = steps[len(seen) :]
-                if (spare := cut.spare - size(flat(new), cut.spare)) >= 0:
-                    return Cut(mended(cut.rounds + new), cut.note, spare)
-        self.last = steps, limit, fitter.running(steps, limit)
+        seen, last_limit, cut = self.last or ([], 0, None)
+        if steps[: len(seen)] != seen:
+            self.weights = []
+        elif cut and limit == last_limit:
+            new = steps[len(seen) :]
+            if (spare := cut.spare - size(flat(new), cut.spare)) >= 0:
+                return Cut(mended(cut.rounds + new), cut.note, spare)
+        weights = self.weights + list(map(weight, steps[len(self.weights) :]))
+        self.last = steps, limit, fitter.running(steps, weights, limit)
+        self.weights = weights
         return self.last[2]
 
 

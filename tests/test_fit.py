@@ -95,6 +95,13 @@ async def test_later_rounds_repeat_a_cut_exactly(make, window, most_steps):
     assert len(session.statuses) == 1
 
 
+async def test_a_loop_that_was_rewritten_is_cut_like_a_new_one(make):
+    earlier, later = (reading([[n] * 60]).messages()[:-1] for n in (8000, 3000))
+    session, new = (Session(make(context_window=32_000)) for _ in range(2))
+    await session.request(earlier)
+    assert await session.request(later) == await new.request(later)
+
+
 async def test_the_newest_result_stays_whole_where_the_host_merges_rounds(make):
     session, loop = (
         Session(make(context_window=16_000)),

@@ -175,7 +175,7 @@ class Fitter:
                 limit -= cost
         return kept
 
-    def running(self, rounds: list[Round], limit: int) -> Cut:
+    def running(self, rounds: list[Round], weights: list[int], limit: int) -> Cut:
         """The newest rounds whole, behind an outline of those before them."""
         outline_limit = min(limit // 8, 2000)
         limit -= outline_limit + NOTE_TOKENS
@@ -191,7 +191,7 @@ class Fitter:
         # A turn that has overflowed is a long one, and each round pays for all that stays.
         most = min(limit * 3 // 4, self.window // 2)
         ceiling = max(most, size_at(len(rounds) - 1))
-        weights = [w if w <= limit else limit // 2 for w in map(weight, rounds)]
+        weights = [w if w <= limit else limit // 2 for w in weights]
         start = first_kept(weights, size_at, ceiling, most * 5 // 6)
         newest = {index: shown[index] for index in range(start, len(rounds))}
         kept = self.outline(rounds[:start], outline_limit) | newest

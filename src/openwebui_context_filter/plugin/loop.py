@@ -4,7 +4,7 @@ from itertools import pairwise
 
 from .fit import Cut, Fitter
 from .messages import is_tool_images
-from .tokens import size
+from .tokens import size, weight
 from .turns import Round, answered, flat, mended, round_of
 
 
@@ -13,6 +13,7 @@ class Loop:
         # Where each request ended: how many calls there were, and the id of the last.
         self.ends: set[tuple[int, object]] = set()
         self.last: tuple[list[Round], int, Cut] | None = None
+        self.weights: list[int] = []  # of the steps in `last`
 
     def follow(self, rounds: list[Round]) -> None:
         if calls := flat(round_[0].get("tool_calls") or [] for round_ in rounds):
@@ -48,11 +49,14 @@ class Loop:
     def fitted(self, fitter: Fitter, rounds: list[Round], limit: int) -> Cut:
         """The last cut holds for as long as the new steps have room behind it."""
         steps = self.steps(rounds)
-        if self.last:
-            seen, last_limit, cut = self.last
-            if limit == last_limit and steps[: len(seen)] == seen:
-                new = steps[len(seen) :]
-                if (spare := cut.spare - size(flat(new), cut.spare)) >= 0:
-                    return Cut(mended(cut.rounds + new), cut.note, spare)
-        self.last = steps, limit, fitter.running(steps, limit)
+        seen, last_limit, cut = self.last or ([], 0, None)
+        if steps[: len(seen)] != seen:
+            self.weights = []
+        elif cut and limit == last_limit:
+            new = steps[len(seen) :]
+            if (spare := cut.spare - size(flat(new), cut.spare)) >= 0:
+                return Cut(mended(cut.rounds + new), cut.note, spare)
+        weights = self.weights + list(map(weight, steps[len(self.weights) :]))
+        self.last = steps, limit, fitter.running(steps, weights, limit)
+        self.weights = weights
         return self.last[2]

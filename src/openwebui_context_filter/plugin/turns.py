@@ -55,6 +55,9 @@ def answered(round_: Round) -> list[tuple[Message, Message]]:
     calls = round_[0].get("tool_calls")
     if not calls:
         return []
+    if len(calls) == 1 and len(round_) == 2 and round_[1].get("role") == "tool":
+        if calls[0].get("id") == round_[1].get("tool_call_id"):
+            return [(calls[0], round_[1])]
     results: dict[object, list[Message]] = {}
     for message in round_[:0:-1]:
         if message.get("role") == "tool":
