@@ -1,7 +1,7 @@
 """
 title: Context Filter
 description: Keeps long, tool-heavy chats inside the model's window and cheap to run.
-version: 1.0.0
+version: 1.0.1
 license: MIT
 required_open_webui_version: 0.9.1
 """
