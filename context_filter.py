@@ -259,10 +259,8 @@ def contents(messages: list[Message]) -> tuple[list[str], list[str], int]:
         if isinstance(content := message.get("content") or "", str):
             said.append(content)
         else:
-            text = text_of(message)
             fixed += IMAGE_TOKENS * len(media_of(message))
-            caption = text.startswith(TOOL_IMAGES) and is_tool_images(message)
-            (aside if caption else said).append(text)
+            (aside if is_tool_images(message) else said).append(text_of(message))
         if (content and len(message) == 2) or message.get("role") == "tool":
             continue  # most messages hold nothing else
         for call in message.get("tool_calls") or ():
@@ -456,8 +454,6 @@ def calls_of(round_: Round) -> list[Call]:
 def with_calls(round_: Round, calls: list[Message]) -> Round:
     """The round with only those of `calls` that have a result; empty if nothing is left."""
     first, *rest = round_
-    if len(first) == 2 and not rest and not blank(text_of(first)):
-        return round_
     if calls is first.get("tool_calls") and calls:
         if [call.get("id") for call in calls] == [m.get("tool_call_id") for m in rest]:
             return round_
@@ -596,7 +592,7 @@ def parse(messages: list[Message], fingerprints: bool = False) -> Chat:
             if not turns:
                 turns.append(Turn(dict(NO_QUESTION), replies))
             replies.append(message)
-        elif role == "user" and not is_tool_images(message):
+        elif role != "tool" and is_question(message):
             if index - start >= STRETCH_MESSAGES and turns:
                 said = tally.add(batch := messages[start:index])
                 if fingerprints:
@@ -922,8 +918,6 @@ def identifiers(result: str) -> list[str]:
     ]
     if not found and len(result) <= TERSE_RESULT:
         found = BARE_IDENTIFIER.findall(result)
-    if not found:
-        return []
     no_sentence = (value for value in found if value.count("_") + value.count("-") < 6)
     return list(dict.fromkeys(value.rstrip(".:") for value in no_sentence))[:3]
 
@@ -1524,8 +1518,8 @@ class Loop:
     def __init__(self) -> None:
         # Where each request ended: how many calls there were, and the id of the last.
         self.ends: set[tuple[int, object]] = set()
-        self.last: tuple[list[Round], int, Cut] | None = None
-        self.weights: list[int] = []  # of the steps in `last`
+        # The last cut, after the steps, weights and limit that it was made from.
+        self.last: tuple[list[Round], list[int], int, Cut] | None = None
 
     def follow(self, rounds: list[Round]) -> None:
         if calls := flat(round_[0].get("tool_calls") or [] for round_ in rounds):
@@ -1561,17 +1555,17 @@ class Loop:
     def fitted(self, fitter: Fitter, rounds: list[Round], limit: int) -> Cut:
         """The last cut holds for as long as the new steps have room behind it."""
         steps = self.steps(rounds)
-        seen, last_limit, cut = self.last or ([], 0, None)
-        if steps[: len(seen)] != seen:
-            self.weights = []
-        elif cut and limit == last_limit:
-            new = steps[len(seen) :]
-            if (spare := cut.spare - size(flat(new), cut.spare)) >= 0:
-                return Cut(mended(cut.rounds + new), cut.note, spare)
-        weights = self.weights + list(map(weight, steps[len(self.weights) :]))
-        self.last = steps, limit, fitter.running(steps, weights, limit)
-        self.weights = weights
-        return self.last[2]
+        known: list[int] = []
+        if self.last and steps[: len(self.last[0])] == self.last[0]:
+            seen, known, last_limit, cut = self.last
+            if limit == last_limit:
+                new = steps[len(seen) :]
+                if (spare := cut.spare - size(flat(new), cut.spare)) >= 0:
+                    return Cut(mended(cut.rounds + new), cut.note, spare)
+        weights = known + list(map(weight, steps[len(known) :]))
+        cut = fitter.running(steps, weights, limit)
+        self.last = steps, weights, limit, cut
+        return cut
 
 
 # ---- archive -------------------------------------------------------------------------

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from .messages import Message, images_of, is_tool_images, text_of
+from .messages import Message, images_of, is_question, text_of
 from .tally import Tally
 from .turns import Stretch, Turn
 
@@ -31,7 +31,7 @@ def parse(messages: list[Message], fingerprints: bool = False) -> Chat:
             if not turns:
                 turns.append(Turn(dict(NO_QUESTION), replies))
             replies.append(message)
-        elif role == "user" and not is_tool_images(message):
+        elif role != "tool" and is_question(message):
             if index - start >= STRETCH_MESSAGES and turns:
                 said = tally.add(batch := messages[start:index])
                 if fingerprints:

@@ -12,8 +12,8 @@ class Loop:
     def __init__(self) -> None:
         # Where each request ended: how many calls there were, and the id of the last.
         self.ends: set[tuple[int, object]] = set()
-        self.last: tuple[list[Round], int, Cut] | None = None
-        self.weights: list[int] = []  # of the steps in `last`
+        # The last cut, after the steps, weights and limit that it was made from.
+        self.last: tuple[list[Round], list[int], int, Cut] | None = None
 
     def follow(self, rounds: list[Round]) -> None:
         if calls := flat(round_[0].get("tool_calls") or [] for round_ in rounds):
@@ -49,14 +49,14 @@ class Loop:
     def fitted(self, fitter: Fitter, rounds: list[Round], limit: int) -> Cut:
         """The last cut holds for as long as the new steps have room behind it."""
         steps = self.steps(rounds)
-        seen, last_limit, cut = self.last or ([], 0, None)
-        if steps[: len(seen)] != seen:
-            self.weights = []
-        elif cut and limit == last_limit:
-            new = steps[len(seen) :]
-            if (spare := cut.spare - size(flat(new), cut.spare)) >= 0:
-                return Cut(mended(cut.rounds + new), cut.note, spare)
-        weights = self.weights + list(map(weight, steps[len(self.weights) :]))
-        self.last = steps, limit, fitter.running(steps, weights, limit)
-        self.weights = weights
-        return self.last[2]
+        known: list[int] = []
+        if self.last and steps[: len(self.last[0])] == self.last[0]:
+            seen, known, last_limit, cut = self.last
+            if limit == last_limit:
+                new = steps[len(seen) :]
+                if (spare := cut.spare - size(flat(new), cut.spare)) >= 0:
+                    return Cut(mended(cut.rounds + new), cut.note, spare)
+        weights = known + list(map(weight, steps[len(known) :]))
+        cut = fitter.running(steps, weights, limit)
+        self.last = steps, weights, limit, cut
+        return cut

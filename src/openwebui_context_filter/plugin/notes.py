@@ -90,8 +90,6 @@ def identifiers(result: str) -> list[str]:
     ]
     if not found and len(result) <= TERSE_RESULT:
         found = BARE_IDENTIFIER.findall(result)
-    if not found:
-        return []
     no_sentence = (value for value in found if value.count("_") + value.count("-") < 6)
     return list(dict.fromkeys(value.rstrip(".:") for value in no_sentence))[:3]
 

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import tiktoken
 
-from .messages import TOOL_IMAGES, Message, is_tool_images, media_of, signature, text_of
+from .messages import Message, is_tool_images, media_of, signature, text_of
 
 Key = TypeVar("Key")
 Value = TypeVar("Value")
@@ -126,10 +126,8 @@ def contents(messages: list[Message]) -> tuple[list[str], list[str], int]:
         if isinstance(content := message.get("content") or "", str):
             said.append(content)
         else:
-            text = text_of(message)
             fixed += IMAGE_TOKENS * len(media_of(message))
-            caption = text.startswith(TOOL_IMAGES) and is_tool_images(message)
-            (aside if caption else said).append(text)
+            (aside if is_tool_images(message) else said).append(text_of(message))
         if (content and len(message) == 2) or message.get("role") == "tool":
             continue  # most messages hold nothing else
         for call in message.get("tool_calls") or ():

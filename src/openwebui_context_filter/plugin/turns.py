@@ -85,8 +85,6 @@ def calls_of(round_: Round) -> list[Call]:
 def with_calls(round_: Round, calls: list[Message]) -> Round:
     """The round with only those of `calls` that have a result; empty if nothing is left."""
     first, *rest = round_
-    if len(first) == 2 and not rest and not blank(text_of(first)):
-        return round_
     if calls is first.get("tool_calls") and calls:
         if [call.get("id") for call in calls] == [m.get("tool_call_id") for m in rest]:
             return round_
