@@ -177,7 +177,9 @@ async def cases(bench, history, loop):
 async def built_cases(bench, turns, rounds):
     history = reading([HEAVY_TURN] * turns).messages()
     tools = wire([*history, NEXT])
+    chatty = wire([*reading([[1200] * 5] * turns * 2).messages(), NEXT])
     return await cases(bench, history, reading([[8000] * rounds]).messages()[:-1]) | {
+        "inlet, many small results": lambda: bench.inlet(chatty),
         "recall, first search": lambda: bench.recall(tools, later=False),
         "recall, slowest later search": lambda: bench.recall(tools, later=True),
     }
