@@ -31,14 +31,27 @@ class Workload:
         self.turns.append((f"MARK-{len(self.turns):04} {text}", []))
         return self
 
+    def add_call(self, name, arguments, result):
+        """A call whose argument `n` says where in `results` its result is."""
+        n = len(self.results)
+        self.results.append(result or "(no output)")
+        self.tools.add(name)
+        return call(name, arguments | {"n": n}, f"call_{n}")
+
+    def results_of(self, step):
+        """The tool messages that answer a step's calls."""
+        return [
+            {
+                "role": "tool",
+                "tool_call_id": made["id"],
+                "content": self.results[int(made["id"].removeprefix("call_"))],
+            }
+            for made in step.get("tool_calls", [])
+        ]
+
     def use(self, *calls, text="", **extra):
         """One round. Each call is (tool, arguments, result)."""
-        made = []
-        for name, arguments, result in calls:
-            n = len(self.results)
-            made.append(call(name, arguments | {"n": n}, f"call_{n}"))
-            self.results.append(result or "(no output)")
-            self.tools.add(name)
+        made = [self.add_call(*each) for each in calls]
         return self.step(
             {"role": "assistant", "content": text, "tool_calls": made} | extra
         )
@@ -57,12 +70,7 @@ class Workload:
         for question, steps in self.turns:
             messages.append({"role": "user", "content": question})
             for step in steps:
-                messages.append(step)
-                for made in step.get("tool_calls", []):
-                    result = self.results[int(made["id"].removeprefix("call_"))]
-                    messages.append(
-                        {"role": "tool", "tool_call_id": made["id"], "content": result}
-                    )
+                messages += [step, *self.results_of(step)]
         return messages
 
 
@@ -99,10 +107,16 @@ def reading(turns):
     return work
 
 
-def transcript(path):
-    with (gzip.open if path.endswith(".gz") else open)(path, "rb") as file:
-        data = json.load(file)
-    messages = data["messages"] if isinstance(data, dict) else data
+def recorded_call(made, later):
+    """(tool, arguments, result). The nearest result counts, since some logs reuse ids."""
+    results = (said(m) for m in later if m.get("tool_call_id") == made["id"])
+    name, arguments = made["function"]["name"], made["function"]["arguments"]
+    return re.sub(r"\W", "_", name), json.loads(arguments or "{}"), next(results, None)
+
+
+def recorded(chat):
+    """A list of messages in OpenAI's format, bare or under the key `messages`."""
+    messages = chat["messages"] if isinstance(chat, dict) else chat
     work, is_open = Workload(), False
     for index, message in enumerate(messages):
         if message["role"] == "user":
@@ -111,27 +125,25 @@ def transcript(path):
             work.ask(said(message))
             is_open = True
         elif message["role"] == "assistant" and is_open:
-            calls = message.get("tool_calls") or []
-            # Looked up beside the call, since some logs reuse ids.
-            results = {
-                m.get("tool_call_id"): said(m)
-                for m in messages[index + 1 : index + 1 + len(calls)]
-            }
-            made = [
-                (
-                    re.sub(r"\W", "_", f["name"]),
-                    json.loads(f["arguments"] or "{}"),
-                    results.get(c["id"]),
-                )
-                for c in calls
-                for f in [c["function"]]
-            ]
-            is_open = bool(made)
-            (
-                work.use(*made, text=said(message))
-                if made
-                else work.say(said(message) or "Done.")
-            )
+            if calls := message.get("tool_calls"):
+                later = messages[index + 1 :]
+                work.use(*(recorded_call(c, later) for c in calls), text=said(message))
+            else:
+                work.say(said(message) or "Done.")
+                is_open = False
+    return work
+
+
+def transcripts(path):
+    """The chat in a JSON file, or those in a JSON Lines file. Either may be gzipped."""
+    with (gzip.open if path.endswith(".gz") else open)(path, "rb") as file:
+        is_lines = path.removesuffix(".gz").endswith(".jsonl")
+        texts = filter(bytes.strip, file) if is_lines else [file.read()]
+        return [recorded(json.loads(text)) for text in texts]
+
+
+def transcript(path):
+    (work,) = transcripts(path)
     return work
 
 
@@ -142,19 +154,24 @@ BUILT = {
 }
 
 
-def workload(name):
-    return reading(BUILT[name]) if name in BUILT else transcript(name)
+def workloads(name):
+    """The chats to measure. A last question that has no recorded answer is left out."""
+    works = [reading(BUILT[name])] if name in BUILT else transcripts(name)
+    for work in works:
+        work.turns = [(question, steps) for question, steps in work.turns if steps]
+    return [work for work in works if work.turns]
 
 
-def play(host, work, chat=None, read=None):
+def play(host, work, chat=None, read=None, model=None):
     """Plays every turn. Between turns the user reads: until `read` returns, or else until
-    the host has settled."""
+    the host has settled. The steps are played as they are, unless a `model` scripts them.
+    """
     gateway, chat = host.gateway, chat or Chat(host)
     host.set_tools(work)
     answered, held, sizes = 0, 0, []
     for question, steps in work.turns:
         gateway.script.clear()
-        gateway.script.extend(steps)
+        gateway.script.extend(model.script(question, steps) if model else steps)
         seen, asked = len(gateway.chats), time.monotonic()
         chat.send(question)
         requests = gateway.chats[seen:]
