@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -10,6 +12,7 @@ import typer
 from harness.gateway import Gateway
 from harness.installs import use_vocabulary
 from harness.openwebui import NEWEST, Host
+from harness.workloads import BUILT
 
 from . import cost, evidence, soak, speed
 from .chart import chart as draw
@@ -18,10 +21,16 @@ app = typer.Typer(callback=use_vocabulary, help=__doc__, add_completion=False)
 
 
 def show(row):
-    print(
-        json.dumps({k: v for k, v in row.items() if k != "largest_by_turn"}), flush=True
-    )
+    print(json.dumps(row), flush=True)
     return row
+
+
+@contextmanager
+def usage_errors():
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        raise typer.BadParameter(str(error)) from error
 
 
 async def show_each(rows):
@@ -33,13 +42,27 @@ async def show_each(rows):
 def cost_command(
     work: Annotated[
         list[str] | None,
-        typer.Argument(help="incident, marathon, whale, or a transcript's path."),
+        typer.Argument(
+            help="incident, marathon, whale, or the path of a transcript (.json) or of"
+            " many (.jsonl), plain or gzipped."
+        ),
     ] = None,
     subject: Annotated[
         list[str] | None,
-        typer.Option(help="ours, builtin, none, or a filter's path. Repeatable."),
+        typer.Option(
+            help="ours, builtin, builtin:THRESHOLD, none, or a filter's path. Repeatable."
+        ),
     ] = None,
-    valves: str = '{"summary_model": "summarizer"}',
+    valves: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="JSON, on top of the defaults and a summarizer. Repeat it to measure"
+            " each filter with each set."
+        ),
+    ] = None,
+    quick: Annotated[
+        bool, typer.Option("--quick", help="Call the filter's hooks, with no host.")
+    ] = False,
     host: str = NEWEST,
     window: int = 128_000,
     model: Annotated[
@@ -47,18 +70,40 @@ def cost_command(
         typer.Option(help="claude-chat and claude-routed follow Anthropic's rules."),
     ] = "chat",
     chart: Annotated[
-        Path | None, typer.Option(help="Draw the first workload here.")
+        Path | None, typer.Option(help="Draw the first workload here, as SVG.")
     ] = None,
 ):
-    """Billed tokens through a real Open WebUI."""
-    names = work or ["incident", "marathon", "whale"]
+    """Billed tokens and blind calls, through a real Open WebUI or with none."""
+    names = work or list(BUILT)
+    with usage_errors():
+        valve_sets = [dict(json.loads(text)) for text in valves or ["{}"]]
+        texts = subject or (["ours"] if quick else ["ours", "builtin"])
+        subjects = [each for text in texts for each in cost.subjects(text, valve_sets)]
+    if quick and any(each.name == "builtin" for each in subjects):
+        raise typer.BadParameter("builtin is part of the host, so it cannot be --quick")
+    if missing := [n for n in names if n not in BUILT and not Path(n).is_file()]:
+        raise typer.BadParameter(f"no such workload or file: {', '.join(missing)}")
+    measure = cost.measure_quickly if quick else partial(cost.measure, version=host)
     rows = [
-        show(row)
-        for name in subject or ["ours", "builtin"]
-        for row in cost.measure(name, names, json.loads(valves), host, window, model)
+        show(row) for each in subjects for row in measure(each, names, window, model)
     ]
     if chart:
-        chart.write_text(draw(rows[:: len(names)], window))
+        chart.write_text(draw(rows), "utf-8")
+
+
+@app.command("chart")
+def chart_command(
+    rows: Annotated[typer.FileText, typer.Argument(help="Lines that cost printed.")],
+    svg: Path,
+    work: Annotated[
+        str | None, typer.Option(help="The work to draw. By default, the first row's.")
+    ] = None,
+    title: str | None = None,
+):
+    """Draws the bill against blind calls from saved rows."""
+    with usage_errors():
+        saved = [json.loads(line) for line in rows if line.strip()]
+        svg.write_text(draw(saved, work, title), "utf-8")
 
 
 @app.command("speed")
