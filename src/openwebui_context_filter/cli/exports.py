@@ -1,4 +1,4 @@
-"""Reads the chats of an export one at a time, so that memory follows the largest chat."""
+"""Reads the records of an export one at a time, so that memory follows the largest chat."""
 
 import contextlib
 import io
@@ -6,84 +6,136 @@ import json
 import re
 import sqlite3
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, TextIO
 
-from .common import Problem
-
 READ_CHARACTERS = 1 << 20
 MOST_CHAT_CHARACTERS = 1 << 29
+HALF_TOKEN = re.compile(r"[\w\\.+-]{0,12}")  # such as `tru` or `\ud83d\ude0`
 SPACE = re.compile(r"\s*")
 DECODER = json.JSONDecoder(strict=False)
 
 
-class Values:
+@dataclass(frozen=True)
+class Unreadable:
+    """Stands in for a record. `reason` completes "Record 3 ..."."""
+
+    reason: str
+
+
+INVALID = Unreadable("is not valid JSON")
+CUT_OFF = Unreadable("is cut off")
+TOO_DEEP = Unreadable("is nested too deeply")
+TOO_LARGE = Unreadable("is larger than the limit of 512 MB")
+
+
+def may_go_on(error: json.JSONDecodeError) -> bool:
+    """Whether more text could mend the error."""
+    half_token = HALF_TOKEN.fullmatch(error.doc, error.pos)
+    return bool(half_token) or "Unterminated" in error.msg
+
+
+class JsonRecords:
     """The items of JSON arrays, and the values that stand alone or one a line."""
 
     def __init__(self, file: TextIO) -> None:
         self.file, self.text, self.position = file, "", 0
 
+    def __iter__(self) -> Iterator[Any]:
+        in_array = False
+        while True:
+            indent = self.skip_space().rpartition("\n")[2]
+            mark = self.text[self.position : self.position + 1]
+            if not mark:
+                break
+            if mark in (",]" if in_array else "["):
+                in_array, self.position = mark != "]", self.position + 1
+                continue
+            record = self.decode()
+            if isinstance(record, Unreadable) and not self.skip_record(len(indent)):
+                hides_others = in_array and record != CUT_OFF
+                rest = ", and nothing after it can be read" if hides_others else ""
+                yield Unreadable(record.reason + rest)
+                return
+            yield record
+        if in_array:
+            yield CUT_OFF
+
     def read_more(self) -> bool:
         rest = self.text[self.position :]
-        if len(rest) > MOST_CHAT_CHARACTERS:
-            raise Problem("One chat in the file is larger than the limit of 512 MB.")
         more = self.file.read(max(READ_CHARACTERS, len(rest)))
         self.text, self.position = rest + more, 0
         return bool(more)
 
-    def peek(self) -> str:
-        while True:
-            space = SPACE.match(self.text, self.position)
-            self.position = space.end() if space else self.position
+    def skip_space(self) -> str:
+        skipped = ""
+        while space := SPACE.match(self.text, self.position):
+            skipped, self.position = skipped + space[0], space.end()
             if self.position < len(self.text) or not self.read_more():
-                return self.text[self.position : self.position + 1]
+                break
+        return skipped
 
-    def value(self) -> Any:
-        while True:
+    def decode(self) -> Any:
+        while len(self.text) - self.position <= MOST_CHAT_CHARACTERS:
             try:
                 value, self.position = DECODER.raw_decode(self.text, self.position)
-            except json.JSONDecodeError as error:
-                if error.pos < len(self.text) - 12 and "Unterminated" not in error.msg:
-                    raise Problem(
-                        "The file is not valid JSON, so not a chat export."
-                    ) from None
-                if not self.read_more():
-                    raise Problem(
-                        "The file is cut off or ends wrongly; export the chats again."
-                    ) from None
-            else:
                 return value
+            except json.JSONDecodeError as error:
+                if not may_go_on(error):
+                    return INVALID
+                if not self.read_more():
+                    return CUT_OFF if self.text[:1] == "{" else INVALID
+            except ValueError:  # a number of thousands of digits
+                return INVALID
+            except RecursionError:
+                return TOO_DEEP
+        return TOO_LARGE
 
-    def __iter__(self) -> Iterator[Any]:
-        in_array = False
-        while (mark := self.peek()) or in_array:
-            if mark and mark in (",]" if in_array else "["):
-                in_array, self.position = mark != "]", self.position + 1
-            elif mark in "{":
-                yield self.value()
-            else:
-                found = f"it has {mark!r} where a chat's JSON should begin"
-                raise Problem(f"The file is not an Open WebUI chat export: {found}.")
+    def skip_record(self, indent: int) -> bool:
+        """Moves to the next line that opens a value no deeper than `indent`, if any."""
+        opening = re.compile(rf"\n[ \t]{{0,{indent}}}[\[{{]")
+        while not (found := opening.search(self.text, self.position)):
+            self.position = max(self.position, len(self.text) - indent - 1)
+            if not self.read_more():
+                return False
+        self.position = found.start()
+        return True
+
+
+def user_names(db: sqlite3.Connection) -> dict[str, str]:
+    try:
+        return dict(db.execute("SELECT id, name FROM user"))
+    except sqlite3.Error:
+        return {}
+
+
+def row_record(row: dict[str, Any], names: dict[str, str]) -> Any:
+    try:
+        chat = json.loads(row.get("chat") or "null")
+    except (ValueError, TypeError, RecursionError):
+        return INVALID
+    return row | {"chat": chat, "user_name": names.get(row.get("user_id", ""))}
 
 
 def database_records(path: Path) -> Iterator[Any]:
     address = f"{path.resolve().as_uri()}?mode=ro"
-    with contextlib.closing(sqlite3.connect(address, uri=True)) as db:
-        for title, chat in db.execute("SELECT title, chat FROM chat"):
-            yield {"title": title, "chat": json.loads(chat or "null")}
+    try:
+        with contextlib.closing(sqlite3.connect(address, uri=True)) as db:
+            db.text_factory = lambda data: data.decode(errors="replace")
+            names = user_names(db)
+            db.row_factory = sqlite3.Row
+            for row in db.execute("SELECT * FROM chat"):
+                yield row_record(dict(row), names)
+    except sqlite3.Error as error:
+        yield Unreadable(f"and all after it cannot be read from the database ({error})")
 
 
 def records(path: Path, file: BinaryIO) -> Iterator[Any]:
+    """Each is decoded JSON of any shape, or `Unreadable`."""
     start = file.read(16)
     file.seek(0)
-    try:
-        if start == b"SQLite format 3\0":
-            yield from database_records(path)
-        else:
-            yield from Values(
-                io.TextIOWrapper(file, json.detect_encoding(start), "replace")
-            )
-    except RecursionError:
-        raise Problem("The file is nested too deeply to be a chat export.") from None
-    except (sqlite3.Error, ValueError):
-        raise Problem("The file is damaged, or is not from Open WebUI.") from None
+    if start == b"SQLite format 3\0":
+        return database_records(path)
+    text = io.TextIOWrapper(file, json.detect_encoding(start), "replace")
+    return iter(JsonRecords(text))

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import json
-import logging
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
@@ -12,16 +11,15 @@ from typing import Annotated
 import typer
 from rich.console import Console
 from rich.progress import Progress
-from rich.text import Text
 
-from ..plugin.filter import Filter
-from ..plugin.report import LOGGER, counted
 from ..plugin.tokens import VOCABULARY
 from ..plugin.valves import Valves
 from . import doctor, exports, install, tables
 from .common import Problem, printable, with_settings
-from .replay import Figures, replay_chat, total_of
-from .saved import saved_chat
+from .figures import Replay
+from .json_report import json_report
+from .price import Price
+from .replay import replay_records
 from .server import Server
 
 SAMPLE = Path(__file__).with_name("sample.json")
@@ -55,38 +53,14 @@ def plain_errors(as_json: bool = False) -> Iterator[None]:
         raise typer.Exit(1) from None
 
 
-class EachWarningOnce(logging.Handler):
-    """A fallback during a replay must not pass for a result."""
-
-    def __init__(self) -> None:
-        super().__init__(logging.WARNING)
-        self.seen: set[str] = set()
-
-    def emit(self, record: logging.LogRecord) -> None:
-        if (line := record.getMessage()) not in self.seen:
-            self.seen.add(line)
-            typer.echo(line, err=True)
-
-
-async def replay_file(path: Path, subject: Filter) -> tuple[list[Figures], list[int]]:
-    """Each chat's figures, and the numbers of the records that are not chats."""
+def replay_file(path: Path, valves: Valves) -> Replay:
     console = Console(stderr=True)
     bar = Progress(console=console, transient=True, disable=not console.is_terminal)
-    figures, skipped = [], []
     try:
         with bar, bar.open(path, "rb", description="Replaying") as file:
-            for number, record in enumerate(exports.records(path, file), 1):
-                try:
-                    figures.append(await replay_chat(saved_chat(record), subject))
-                except (AttributeError, KeyError, TypeError):
-                    skipped.append(number)
+            return asyncio.run(replay_records(exports.records(path, file), valves))
     except OSError as error:
         raise Problem(f"Cannot read {path}: {error.strerror or error}.") from None
-    if skipped and not figures:
-        raise Problem("The file is JSON, but not an Open WebUI chat export.")
-    if not figures:
-        raise Problem("The file holds no chats.")
-    return figures, skipped
 
 
 @app.command("replay")
@@ -97,29 +71,32 @@ def replay_command(
     ] = None,
     settings: Settings = None,
     as_json: AsJson = False,
-    top: Annotated[int, typer.Option(min=0, help="How many chats to list.")] = 30,
+    top: Annotated[int, typer.Option(min=0, help="The most rows in a table.")] = 30,
+    typed_price: Annotated[
+        str | None,
+        typer.Option(
+            "--price",
+            metavar="AMOUNT",
+            help="What a million input tokens cost, such as 3 or 2,50.",
+        ),
+    ] = None,
 ) -> None:
-    """Show what the filter would do to your chats.
+    """Show what your chats cost without and with the filter.
 
     No model is called unless you set both summary_model and summary_base_url.
     """
     with plain_errors(as_json):
+        price = None if typed_price is None else Price.parse(typed_price)
         valves = Valves(**with_settings({}, settings or []))
-        subject = Filter()
-        subject.valves = valves
-        LOGGER.handlers = [EachWarningOnce()]
         VOCABULARY.load().join(VOCABULARY_SECONDS)
         exact = VOCABULARY.encoding is not None
-        chats, skipped = asyncio.run(replay_file(export or SAMPLE, subject))
-    if skipped:
-        left_out = f"Left out {counted(len(skipped), 'record')} that cannot be read"
-        typer.echo(f"{left_out} as a chat, from number {skipped[0]}.", err=True)
+        replay = replay_file(export or SAMPLE, valves)
     if as_json:
-        figures = {"chats": list(map(asdict, chats)), "total": asdict(total_of(chats))}
-        about = {"tokens": "cl100k" if exact else "estimate", "skipped": skipped}
-        print(json.dumps(about | figures))
+        print(json.dumps(json_report(replay, price, exact)))
     else:
-        tables.show(Console(highlight=False), chats, total_of(chats), top, exact)
+        tables.Page(Console(highlight=False), price, top, exact).show(replay)
+    for line in tables.remark_lines(replay.remarks):
+        typer.echo(line, err=True)
 
 
 @app.command("install")
@@ -159,9 +136,5 @@ def doctor_command(url: Url, as_json: AsJson = False) -> None:
     else:
         console = Console(soft_wrap=True)
         for check in checks:
-            mark = ("ok  ", "green") if check.ok else ("FAIL", "bold red")
-            fix = f"\n{'Fix:':>16} {check.fix}" if check.fix else ""
-            console.print(
-                Text.assemble(mark, f" {check.name:11} {printable(check.detail)}{fix}")
-            )
+            console.print(check.text())
     raise typer.Exit(0 if ok else 1)

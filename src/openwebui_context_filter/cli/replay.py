@@ -1,91 +1,92 @@
-"""Runs the real filter over a saved chat, turn by turn, and counts."""
+"""Runs the real filter over each chat of an export, round by round, and counts."""
 
-from collections import Counter
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
 
-from ..plugin.chat import parse
 from ..plugin.filter import Filter
-from ..plugin.messages import media_of, text_of
 from ..plugin.models import Model
-from ..plugin.scrub import scrub
-from ..plugin.strip import status_pattern, trim_step
-from ..plugin.tokens import IMAGE_TOKENS, count, size
-from ..plugin.turns import Turn, calls_of, flat
 from ..plugin.valves import Valves
-from .saved import SavedChat
+from .bill import Bill
+from .bulk import bulk_of
+from .common import Problem
+from .exports import Unreadable
+from .figures import ChatFigures, Figures, Remark, Replay
+from .saved import SavedChat, SavedTurn, saved_chat
+from .stand_in import FilterLog, PlayedTurn, Player, filter_log
 
-FOLLOW_UP = Turn({"role": "user", "content": "Go on."})
-
-
-@dataclass
-class Figures:
-    """Tokens of each turn's last request and of one more question, added up."""
-
-    title: str
-    turns: int = 0
-    before: int = 0
-    after: int = 0
-    largest_before: int = 0
-    largest_after: int = 0
-    window: int = 0
-    overflows_before: int = 0
-    overflows_after: int = 0
-    bulk: dict[str, int] = field(default_factory=dict)
-
-    def add(self, before: int, after: int) -> None:
-        self.before += before
-        self.after += after
-        self.largest_before = max(self.largest_before, before)
-        self.largest_after = max(self.largest_after, after)
-        self.overflows_before += before > self.window
-        self.overflows_after += after > self.window
+FOLLOW_UP = {"role": "user", "content": "Go on."}
+OTHER_SHAPE = (AttributeError, LookupError, TypeError, ValueError, RecursionError)
 
 
-def total_of(chats: list[Figures]) -> Figures:
-    total, bulk = Figures("Total"), Counter[str]()
-    for name in ("turns", "before", "after", "overflows_before", "overflows_after"):
-        setattr(total, name, sum(getattr(chat, name) for chat in chats))
-    for chat in chats:
-        bulk.update(chat.bulk)
-    fullest = max(chats, key=lambda chat: chat.largest_after / chat.window)
-    total.largest_after, total.window = fullest.largest_after, fullest.window
-    total.largest_before = max(chat.largest_before for chat in chats)
-    total.bulk = dict(bulk.most_common())
-    return total
+async def replay_records(records: Iterable[Any], valves: Valves) -> Replay:
+    subject = Filter()
+    subject.valves = valves
+    chats, remarks = [], []
+    with filter_log() as log:
+        for number, record in enumerate(records, 1):
+            if isinstance(record, Unreadable):
+                remarks.append(Remark(number, record.reason, skipped=True))
+                continue
+            try:
+                chat = saved_chat(record)
+                chats.append(await replay_chat(chat, subject, log))
+            except OTHER_SHAPE:
+                remarks.append(Remark(number, "is not a chat", skipped=True))
+            else:
+                remarks += [Remark(number, flaw, skipped=False) for flaw in chat.flaws]
+    if chats:
+        return Replay(chats, remarks)
+    if remarks:
+        first = f"record 1 {remarks[0].problem}"
+        raise Problem(f"The file is damaged, or not an Open WebUI export: {first}.")
+    raise Problem("The file holds no chats.")
 
 
-def bulk_of(turns: list[Turn], valves: Valves) -> dict[str, int]:
-    bulk = Counter[str]()
-    for turn in turns:
-        bulk["user text"] += count(text_of(turn.question))
-        bulk["images"] += IMAGE_TOKENS * sum(len(media_of(m)) for m in turn.messages)
-        for round_ in turn.rounds:
-            text = text_of(round_[0])
-            prose = count(scrub(text, status_pattern(valves))[0])
-            bulk["replies"] += prose
-            bulk["details blocks"] += max(0, count(text) - prose)
-            for call in calls_of(round_):
-                bulk["call arguments"] += count(call.arguments)
-                bulk["tool results"] += count(call.result)
-    return dict((+bulk).most_common())
-
-
-async def replay_chat(chat: SavedChat, subject: Filter) -> Figures:
-    valves = subject.valves
-    head, turns, _ = parse(chat.messages)
-    window = Model([chat.model]).window(valves).tokens
+async def replay_chat(chat: SavedChat, subject: Filter, log: FilterLog) -> ChatFigures:
+    valves, player = subject.valves, Player(chat, subject, log)
+    bulk = bulk_of(chat.turns, valves)
+    played = [await player.play(turn) for turn in chat.turns]
+    bills = defaultdict[str, Bill](Bill)
+    for turn in played:
+        bills[turn.model] += bill_of(turn, window_of(turn.model, valves))
+    if played:  # it shows the size that the chat has reached, and is not billed
+        played.append(await player.play(SavedTurn(chat.model, FOLLOW_UP, [])))
+    before = [turn.requests[-1].before.message_tokens for turn in played]
+    after = [turn.requests[-1].after.message_tokens for turn in played]
+    windows = [window_of(turn.model, valves) for turn in played]
     figures = Figures(
-        chat.title, len(turns), window=window, bulk=bulk_of(turns, valves)
+        title=chat.title,
+        turns=len(chat.turns),
+        before=sum(before),
+        after=sum(after),
+        largest_before=max(before, default=0),
+        largest_after=max(after, default=0),
+        window=window_of(chat.model, valves),
+        overflows_before=sum(tokens > most for tokens, most in zip(before, windows)),
+        overflows_after=sum(tokens > most for tokens, most in zip(after, windows)),
+        bulk=bulk,
+        bill=sum(bills.values(), Bill()),
     )
-    history_tokens, step = size(head), trim_step(valves)
-    for index, turn in enumerate([*turns, FOLLOW_UP] if turns else []):
-        running = [turn.question, *turn.loop]
-        # Whole steps of turns that the filter would trim anyway are not passed to it,
-        # which keeps the replay linear. A summary needs them all.
-        unseen = max(0, index - valves.max_recent_turns - 1) // step * step
-        past = turns[0 if valves.summary_model else unseen : index]
-        messages = [*head, *flat(each.messages for each in past), *running]
-        sent = await subject.inlet({"model": chat.model, "messages": messages})
-        figures.add(history_tokens + size(running), size(sent["messages"]))
-        history_tokens += size(turn.messages)
-    return figures
+    return ChatFigures(figures, chat.user_id, chat.user_name, dict(bills))
+
+
+def window_of(model: str, valves: Valves) -> int:
+    return Model([model]).window(valves).tokens
+
+
+def bill_of(turn: PlayedTurn, window: int) -> Bill:
+    requests, summarizer = turn.requests, sum(turn.summary_calls)
+    comparable = [each for each in requests if not each.before.overflows(window)]
+    return Bill(
+        requests=len(requests),
+        before=sum(each.before.billed for each in requests),
+        after=sum(each.after.billed for each in requests) + summarizer,
+        summarizer=summarizer,
+        summary_calls=len(turn.summary_calls),
+        overflows_before=len(requests) - len(comparable),
+        overflows_after=sum(each.after.overflows(window) for each in requests),
+        comparable_before=sum(each.before.billed for each in comparable),
+        comparable_after=sum(each.after.billed for each in comparable)
+        + (summarizer if comparable else 0),
+    )

@@ -1,36 +1,121 @@
-"""A saved chat as the messages that Open WebUI would send for its current branch."""
+"""A saved chat as the turns that Open WebUI would send for its current branch."""
 
+import re
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
-from ..plugin.messages import TOOL_IMAGES, Message, text_of, text_part
-from ..plugin.turns import flat
+from ..plugin.chat import parse
+from ..plugin.messages import TOOL_IMAGES, Message, text_of
+from .branches import Branch, current_branch
 
 ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool")}
 IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
+TOOL_IN_DETAILS = re.compile(r'<details type="tool_calls"[^<>]*? name="([^"<>]+)"')
 
 
-@dataclass
-class SavedChat:
-    title: str
+@dataclass(frozen=True)
+class SavedTurn:
+    """A round is an assistant message and the results of its calls."""
+
     model: str
-    messages: list[Message]
+    question: Message
+    rounds: list[list[Message]]
+
+    @property
+    def messages(self) -> list[Message]:
+        return [self.question, *chain.from_iterable(self.rounds)]
+
+    @property
+    def tool_rounds(self) -> list[list[Message]]:
+        """Each of these led to one more request."""
+        return [round_ for round_ in self.rounds if len(round_) > 1]
 
 
-def current_branch(history: Message) -> list[Message]:
-    unseen = dict(history["messages"])  # each is taken once, so a cycle ends
-    key = history.get("currentId")
-    if key not in unseen:
-        key = max(
-            reversed(unseen),
-            key=lambda k: unseen[k].get("timestamp") or 0,
-            default=None,
-        )
-    branch = []
-    while message := unseen.pop(key, None):
-        branch.append(message)
-        key = message.get("parentId")
-    return branch[::-1]
+@dataclass(frozen=True)
+class SavedChat:
+    """`model` is the last that answered."""
+
+    title: str
+    user_id: str
+    user_name: str
+    model: str
+    head: list[Message]
+    turns: list[SavedTurn]
+    tool_names: list[str]
+    flaws: tuple[str, ...]
+
+
+def saved_chat(record: Any) -> SavedChat:
+    """Raises AttributeError, LookupError, TypeError or ValueError for another shape."""
+    chat = record.get("chat", record)
+    branch = branch_of(chat, is_wrapped="chat" in record)
+    system = (chat.get("params") or {}).get("system") or chat.get("system")
+    messages = [{"role": "system", "content": system}] if system else []
+    messages += chain.from_iterable(map(as_sent, branch.messages))
+    model = last_model(messages, str(chat.get("model") or ""))
+    parsed = parse(messages)
+    return SavedChat(
+        title=str(record.get("title") or chat.get("title") or "Untitled"),
+        user_id=str(record.get("user_id") or ""),
+        user_name=str(record.get("user_name") or ""),
+        model=model,
+        head=parsed.head,
+        turns=[
+            SavedTurn(last_model(turn.messages, model), turn.question, turn.rounds)
+            for turn in parsed.turns
+        ],
+        tool_names=tool_names(messages),
+        flaws=branch.flaws,
+    )
+
+
+def branch_of(chat: Message, is_wrapped: bool) -> Branch:
+    history = chat.get("history") or {}
+    if history.get("messages"):
+        branch = current_branch(history)
+        # The host saves a bare stub for a reply that it never began.
+        return Branch([m for m in branch.messages if "role" in m], branch.flaws)
+    may_be_empty = history or is_wrapped
+    listed = chat.get("messages", []) if may_be_empty else chat["messages"]
+    return Branch([message for message in listed if message is not None])
+
+
+def last_model(messages: list[Message], default: str) -> str:
+    named = (str(m["model"]) for m in reversed(messages) if m.get("model"))
+    return next(named, default)
+
+
+def tool_names(messages: list[Message]) -> list[str]:
+    names = set()
+    for message in messages:
+        if message["role"] == "assistant":
+            names.update(TOOL_IN_DETAILS.findall(text_of(message)))
+            for call in message.get("tool_calls") or []:
+                names.add(str((call.get("function") or {}).get("name") or "tool"))
+    return sorted(names)
+
+
+def illustrated(text: str, images: list[Message]) -> list[Message]:
+    return [{"type": "text", "text": text}, *images]
+
+
+def as_sent(stored: Message) -> list[Message]:
+    stored = stored | {"role": ROLES[stored["role"].strip().lower()]}
+    # Where there is an output, the content repeats it.
+    if stored["role"] == "assistant" and (
+        replies := expanded(stored.get("output") or [])
+    ):
+        return [replies[0] | {"model": stored.get("model")}, *replies[1:]]
+    keys = ("role", "content", "tool_calls", "tool_call_id", "model")
+    message = {key: stored[key] for key in keys if key in stored}
+    kinds = (
+        f"{f.get('type')} {f.get('content_type')}" for f in stored.get("files") or []
+    )
+    images = [IMAGE for kind in kinds if "image" in kind]
+    if images and stored["role"] == "user":
+        message["content"] = illustrated(text_of(stored), images)
+    return [message]
 
 
 def expanded(output: list[Message]) -> list[Message]:
@@ -63,44 +148,6 @@ def expanded(output: list[Message]) -> list[Message]:
             messages.append({"role": "tool", "tool_call_id": key, "content": text})
             if images := [IMAGE for part in parts if "image_url" in part]:
                 messages.append(
-                    {"role": "user", "content": [text_part(TOOL_IMAGES), *images]}
+                    {"role": "user", "content": illustrated(TOOL_IMAGES, images)}
                 )
     return messages
-
-
-def as_sent(stored: Message) -> list[Message]:
-    stored = stored | {"role": ROLES[stored["role"].strip().lower()]}
-    # Where there is an output, the content repeats it.
-    if stored["role"] == "assistant" and (
-        replies := expanded(stored.get("output") or [])
-    ):
-        return replies
-    keys = ("role", "content", "tool_calls", "tool_call_id")
-    message = {key: stored[key] for key in keys if key in stored}
-    kinds = (
-        f"{f.get('type')} {f.get('content_type')}" for f in stored.get("files") or []
-    )
-    images = [IMAGE for kind in kinds if "image" in kind]
-    if images and stored["role"] == "user":
-        message["content"] = [text_part(text_of(stored)), *images]
-    return [message]
-
-
-def saved_chat(record: Any) -> SavedChat:
-    """Raises AttributeError, KeyError or TypeError for a record of another shape."""
-    chat = record.get("chat", record)
-    history = chat.get("history") or {}
-    if history.get("messages"):
-        stored = current_branch(history)
-    elif history or "chat" in record:
-        stored = chat.get("messages", [])
-    else:
-        stored = chat["messages"]
-    system = (chat.get("params") or {}).get("system") or chat.get("system")
-    messages = [{"role": "system", "content": system}] if system else []
-    # The host saves a bare stub for a reply that it never began.
-    begun = (entry for entry in stored if "role" in entry or not history)
-    messages += flat(map(as_sent, begun))
-    models = [entry["model"] for entry in stored if entry.get("model")]
-    title = record.get("title") or chat.get("title") or "Untitled"
-    return SavedChat(str(title), str(models[-1]) if models else "", messages)

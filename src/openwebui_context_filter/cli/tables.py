@@ -1,17 +1,179 @@
 """The replay's figures, for a terminal."""
 
+from collections.abc import Iterator
+from dataclasses import dataclass
+
 from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from ..plugin.report import short
+from ..plugin.report import counted, short
+from .bill import Bill
 from .common import printable
-from .replay import Figures
+from .figures import Figures, Group, Remark, Replay
+from .price import Price
+
+Row = list[Text | str]
+MILLION = 1_000_000
+WIDTH_OF_FIGURES = 60
+MOST_COSTLIER, MOST_REMARKS = 5, 10
+
+
+@dataclass(frozen=True)
+class Page:
+    """`top` is the most rows in a table. `exact` is whether tokens were counted."""
+
+    console: Console
+    price: Price | None
+    top: int
+    exact: bool
+
+    def show(self, replay: Replay) -> None:
+        blocks = [
+            self.chats(replay),
+            self.groups("By model", replay.by_model),
+            self.groups("By user", replay.by_user),
+            bulk_table(replay.total.bulk),
+            Text(self.verdict(replay.total.bill)),
+            Text("\n".join(self.losses(replay))),
+            Text(overflows(replay.total)),
+            Text(self.small_print(), "dim"),
+        ]
+        for block in blocks:
+            self.console.print()
+            self.console.print(block)
+
+    def chats(self, replay: Replay) -> Table:
+        columns = [number("Turns"), *bill_columns(), number("Largest")]
+        table = new_table("Chat", *columns, Column("Mostly", no_wrap=True))
+        rows = sorted(replay.rows, key=lambda row: -row.bill.before)
+        self.fill(table, [self.chat_row(row) for row in rows[: self.top]], len(rows))
+        table.add_row(*self.chat_row(replay.total), style="bold")
+        return table
+
+    def chat_row(self, chat: Figures) -> Row:
+        largest = f"{short(chat.largest_after)}/{short(chat.window)}"
+        return [
+            self.label(chat.title),
+            str(chat.turns),
+            *bill_cells(chat.bill),
+            Text(largest, "red" if chat.bill.overflows_after else ""),
+            next(iter(chat.bulk), ""),
+        ]
+
+    def groups(self, header: str, groups: list[Group]) -> Table:
+        costs = [number("Cost without"), number("Cost with")] if self.price else []
+        table = new_table(header, number("Chats"), *bill_columns(), *costs)
+        self.fill(table, list(map(self.group_row, groups[: self.top])), len(groups))
+        return table
+
+    def group_row(self, group: Group) -> Row:
+        name, bill = self.label(group.name or "(unknown)"), group.bill
+        costs = map(self.price.written, (bill.before, bill.after)) if self.price else []
+        return [name, str(group.chats), *bill_cells(bill), *costs]
+
+    def fill(self, table: Table, rows: list[Row], of: int) -> None:
+        for row in rows:
+            table.add_row(*row)
+        if of > len(rows):
+            table.add_row(f"{of - len(rows)} more", style="dim")
+
+    def label(self, name: str) -> Text:
+        label = Text(printable(name))
+        width = max(12, self.console.width - WIDTH_OF_FIGURES)
+        label.truncate(width, overflow="ellipsis")
+        return label
+
+    def amount(self, tokens: int) -> str:
+        return self.price.written(tokens) if self.price else f"{short(tokens)} tokens"
+
+    def verdict(self, bill: Bill) -> str:
+        text = (
+            f"The bill for {counted(bill.requests, 'request')} is "
+            f"{self.amount(bill.before)} without the filter and "
+            f"{self.amount(bill.after)} with it"
+        )
+        if self.price:
+            text += f", at {self.price.written(MILLION)} a million tokens"
+        if not bill.summary_calls:
+            return f"{text}. No summarizer was called, so none is billed."
+        calls = counted(bill.summary_calls, "summarizer call")
+        return f"{text}. That includes {self.amount(bill.summarizer)} for {calls}."
+
+    def losses(self, replay: Replay) -> Iterator[str]:
+        costlier = replay.costlier
+        if not costlier:
+            yield "No chat costs more with the filter."
+            return
+        extra = self.amount(sum(chat.bill.extra for chat in costlier))
+        yield (
+            f"The filter would not pay in {len(costlier)} of "
+            f"{counted(len(replay.chats), 'chat')}, where it adds {extra}:"
+        )
+        for chat in costlier[:MOST_COSTLIER]:
+            yield f"  {self.label(chat.title)}: {self.amount(chat.bill.extra)} more"
+        if len(costlier) > MOST_COSTLIER:
+            yield f"  and {len(costlier) - MOST_COSTLIER} more"
+
+    def small_print(self) -> str:
+        counting = (
+            "counted with cl100k"
+            if self.exact
+            else "estimated: tiktoken's vocabulary is not here"
+        )
+        return (
+            "Without and With are the input tokens of every round of every turn, with an "
+            "unchanged prefix at a tenth. Look-ups that a model would make for what was "
+            "removed are not billed, so the real saving is smaller. Largest is the "
+            f"largest filtered request against the window. Tokens are {counting}."
+        )
+
+
+def overflows(total: Figures) -> str:
+    bill = total.bill
+    text = (
+        f"Requests over the window: {bill.overflows_before} without the filter, "
+        f"{bill.overflows_after} with it."
+    )
+    if not bill.overflows_before:
+        return text
+    return (
+        f"{text} A provider would refuse them (the largest has "
+        f"{short(total.largest_before)} tokens), but they are billed here as if it had "
+        f"not. The requests that fit anyway cost {short(bill.comparable_before)} tokens "
+        f"without the filter and {short(bill.comparable_after)} with it."
+    )
+
+
+def remark_lines(remarks: list[Remark]) -> Iterator[str]:
+    for remark in remarks[:MOST_REMARKS]:
+        yield printable(f"Record {remark.record} {remark.problem}.")
+    if len(remarks) > MOST_REMARKS:
+        yield f"And {len(remarks) - MOST_REMARKS} more, which --json lists."
+    if skipped := sum(remark.skipped for remark in remarks):
+        yield f"Left out {counted(skipped, 'record')} that cannot be read as a chat."
+
+
+def bulk_table(bulk: dict[str, int]) -> Table:
+    table = new_table("Where the bulk is", number("Tokens"), Column())
+    for kind, tokens in bulk.items():
+        table.add_row(kind, short(tokens), bar(tokens / sum(bulk.values()), 24))
+    return table
+
+
+def bill_columns() -> list[Column]:
+    return [number("Without"), number("With"), Column("Saved", no_wrap=True)]
+
+
+def bill_cells(bill: Bill) -> Row:
+    saved = -bill.extra / bill.before if bill.before else 0
+    percent = f"{-saved:.0%}" if -saved >= 0.01 else "<1%"
+    loss = Text(f"{percent} more", "red", justify="right")
+    return [short(bill.before), short(bill.after), loss if saved < 0 else bar(saved, 6)]
 
 
 def bar(share: float, width: int) -> Text:
-    share = min(1.0, max(0.0, share))
     filled = round(share * width)
     return Text.assemble(
         ("█" * filled, "green"), ("░" * (width - filled), "dim"), f" {share:4.0%}"
@@ -22,54 +184,5 @@ def number(header: str) -> Column:
     return Column(header, justify="right", no_wrap=True)
 
 
-def chat_row(chat: Figures, title_width: int) -> list[Text | str]:
-    title = Text(printable(chat.title))
-    title.truncate(title_width, overflow="ellipsis")
-    largest = f"{short(chat.largest_after)}/{short(chat.window)}"
-    return [
-        title,
-        str(chat.turns),
-        short(chat.before),
-        short(chat.after),
-        bar(1 - chat.after / chat.before if chat.before else 0, 8),
-        Text(largest, "red" if chat.overflows_after else ""),
-        next(iter(chat.bulk), ""),
-    ]
-
-
-def show(
-    console: Console, chats: list[Figures], total: Figures, top: int, exact: bool
-) -> None:
-    columns = [
-        *map(number, ("Turns", "Before", "After")),
-        Column("Saved", no_wrap=True),
-    ]
-    columns += [number("Largest"), Column("Mostly", no_wrap=True)]
-    table = Table("Chat", *columns, box=box.SIMPLE, padding=0, show_edge=False)
-    width = max(12, console.width - 60)
-    for chat in sorted(chats, key=lambda chat: -chat.before)[:top]:
-        table.add_row(*chat_row(chat, width))
-    if len(chats) > top:
-        table.add_row(f"{len(chats) - top} more", style="dim")
-    table.add_section()
-    table.add_row(*chat_row(total, width), style="bold")
-    bulk = Table(
-        "Where the bulk is", number("Tokens"), "", box=box.SIMPLE, show_edge=False
-    )
-    for kind, tokens in total.bulk.items():
-        bulk.add_row(kind, short(tokens), bar(tokens / sum(total.bulk.values()), 24))
-    console.print(table, "", bulk, "")
-    console.print(
-        f"Requests over the window: {total.overflows_before} without the filter (the "
-        f"largest has {short(total.largest_before)} tokens), {total.overflows_after} with it."
-    )
-    console.print(
-        "Before and After add up each turn's last request and one more question. Largest is "
-        "the largest filtered request against the window. Tokens are "
-        + (
-            "counted with cl100k."
-            if exact
-            else "estimated: tiktoken's vocabulary is not here."
-        ),
-        style="dim",
-    )
+def new_table(header: str, *columns: Column) -> Table:
+    return Table(header, *columns, box=box.SIMPLE, padding=0, show_edge=False)

@@ -1,0 +1,132 @@
+"""Stands in for Open WebUI: calls the filter's hooks as a host does, and reads its log."""
+
+import asyncio
+import logging
+import re
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import typer
+
+from ..plugin.filter import Filter
+from ..plugin.messages import Message
+from .bill import Charge, Provider
+from .common import printable
+from .saved import SavedChat, SavedTurn
+
+USAGE = re.compile(r"\| (?:prompt|completion)_tokens=(\d+)")
+BACKGROUND_SECONDS = 300
+
+
+class FilterLog(logging.Handler):
+    """Notes each summarizer call's tokens. Shows each kind of warning once, so that a
+    fallback does not pass for a result."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.summary_calls: list[int] = []
+        self.warned: set[tuple[str, ...]] = set()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        line = record.getMessage()
+        kind = tuple(line.split(" | ")[1:3])  # the event and its first field
+        if "summary_call" in kind:
+            self.summary_calls.append(sum(map(int, USAGE.findall(line))))
+        elif record.levelno >= logging.WARNING and kind not in self.warned:
+            self.warned.add(kind)
+            typer.echo(printable(line), err=True)
+
+
+@contextmanager
+def filter_log() -> Iterator[FilterLog]:
+    logger, log = logging.getLogger("context_filter"), FilterLog()
+    level = logger.level
+    logger.addHandler(log)
+    logger.setLevel(logging.INFO)
+    try:
+        yield log
+    finally:
+        logger.removeHandler(log)
+        logger.setLevel(level)
+
+
+@dataclass(frozen=True)
+class Request:
+    """One model call, without and with the filter."""
+
+    before: Charge
+    after: Charge
+
+
+@dataclass(frozen=True)
+class PlayedTurn:
+    model: str
+    requests: list[Request]
+    summary_calls: list[int]
+
+
+class Player:
+    """Plays one chat's turns, in order."""
+
+    def __init__(self, chat: SavedChat, subject: Filter, log: FilterLog) -> None:
+        self.subject, self.log = subject, log
+        self.chat_id = f"temporary:{uuid.uuid4()}"
+        self.user = {"id": chat.user_id or "replay", "role": "user"}
+        self.tool_names = chat.tool_names
+        self.history = list(chat.head)
+        self.unfiltered, self.filtered = Provider(), Provider()
+
+    async def play(self, turn: SavedTurn) -> PlayedTurn:
+        """Waits for what the filter begins in the background, as a user who reads would."""
+        others = asyncio.all_tasks()
+        self.log.summary_calls = []
+        # The filter takes the end of the task for the end of the reply.
+        requests = await asyncio.create_task(self.reply(turn))
+        if background := asyncio.all_tasks() - others:
+            await asyncio.wait(background, timeout=BACKGROUND_SECONDS)
+        self.history += turn.messages
+        return PlayedTurn(turn.model, requests, self.log.summary_calls)
+
+    async def reply(self, turn: SavedTurn) -> list[Request]:
+        metadata = {
+            "chat_id": self.chat_id,
+            "message_id": str(uuid.uuid4()),
+            "tools": {name: {} for name in self.tool_names},
+        }
+        opening = self.opening(turn)
+
+        async def send(plain: Message, given: Message) -> Message:
+            sent = await self.subject.request(
+                given,
+                __user__=self.user,
+                __metadata__=metadata,
+                __model__={"id": turn.model},
+            )
+            requests.append(
+                Request(self.unfiltered.charge(plain), self.filtered.charge(sent))
+            )
+            return sent
+
+        requests: list[Request] = []
+        first = await send(opening, continued(opening, []))
+        # A host builds later rounds on what the filter made of the first.
+        loop: list[Message] = []
+        for round_ in turn.tool_rounds:
+            loop += round_
+            await send(continued(opening, loop), continued(first, loop))
+        ended = {"model": turn.model, "messages": self.history + turn.messages}
+        await self.subject.outlet(ended, __user__=self.user, __metadata__=metadata)
+        return requests
+
+    def opening(self, turn: SavedTurn) -> Message:
+        """An export holds no tool specs, so the tools that the chat used have names only."""
+        tools = [{"type": "function", "function": {"name": n}} for n in self.tool_names]
+        messages = [*self.history, turn.question]
+        body = {"model": turn.model, "stream": True, "messages": messages}
+        return body | {"tools": tools} if tools else body
+
+
+def continued(body: Message, messages: list[Message]) -> Message:
+    return body | {"messages": body["messages"] + messages}
