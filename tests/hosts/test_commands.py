@@ -41,6 +41,24 @@ def failures(result):
     }
 
 
+def added_account(host, role):
+    """Returns its token."""
+    account = {
+        "name": "User",
+        "email": "user@example.com",
+        "password": "only-for-tests-2",
+        "role": role,
+    }
+    return host.post("/api/v1/auths/add", account)["token"]
+
+
+def share(host, model, *permissions):
+    everyone = {"principal_type": "user", "principal_id": "*"}
+    grants = [everyone | {"permission": each} for each in permissions]
+    form = {"id": model, "access_grants": grants}
+    host.post("/api/v1/models/model/access/update", form)
+
+
 def test_the_command_runs_from_a_wheel_and_from_a_git_url(cf, program, tmp_path):
     installs.environment(tmp_path / "venv", f"git+{FILE.parent.as_uri()}")
     for installed in (program, tmp_path / "venv" / "bin" / "context-filter"):
@@ -62,6 +80,8 @@ def test_doctor_fails_install_succeeds_twice_and_doctor_passes(
         "Claude-Chat",
         "--set",
         "summary_model=Summarizer",
+        "--set",
+        "context_window=64k",
     ]
     assert command(host, "install", *options, key=key).returncode == 0
     state = host.get(FUNCTION), host.get("/api/v1/models/model?id=chat")
@@ -73,7 +93,7 @@ def test_doctor_fails_install_succeeds_twice_and_doctor_passes(
     report = command(host, "doctor", key=key)
     assert report.returncode == 0, report.stdout
     assert "answered over chat_completions" in report.stdout
-    assert "chat: 128,000 tokens from context_window" in report.stdout
+    assert "chat: 64,000 tokens from context_window" in report.stdout
     assert (len(gateway.summaries), gateway.chats, host.get("/api/v1/chats/list")) == (
         1,
         [],
@@ -126,6 +146,46 @@ def test_an_upgrade_keeps_the_valves_and_all_of_a_models_settings(bare_host, com
     assert not failures(command(host, "doctor", "--json"))
 
 
+@pytest.mark.parametrize("version", ["0.11.0", NEWEST])
+def test_an_admin_who_may_only_read_a_model_is_refused(version, gateway, command):
+    with Host(version, gateway, BYPASS_ADMIN_ACCESS_CONTROL="false") as host:
+        token = added_account(host, "admin")
+        host.set_model("tutor", base="chat", system="Teach.")
+        share(host, "tutor", "read")
+        record = host.get("/api/v1/models/model?id=tutor")
+        options = ["--model", "chat", "--model", "tutor"]
+
+        refused = command(host, "install", *options, key=token)
+        (line,) = refused.stderr.splitlines()
+        assert (refused.returncode, refused.stdout) == (1, "")
+        assert "may not edit the model 'tutor'" in line
+        assert host.get("/api/v1/models/model?id=tutor") == record
+        assert host.get("/api/v1/functions/") == []
+
+        share(host, "tutor", "read", "write")
+        assert command(host, "install", *options, key=token).returncode == 0
+        changed = host.get("/api/v1/models/model?id=tutor")
+        assert changed["meta"]["filterIds"] == ["context_filter"]
+        assert changed["params"]["system"] == "Teach."
+
+
+def test_replay_names_the_users_of_the_hosts_database(bare_host, program):
+    Chat(bare_host, history=talk(2)).send("Go on.")
+    line = [program, "replay", bare_host.folder / "webui.db", "--json"]
+    report = json.loads(subprocess.check_output(line))
+    assert "Admin" in [user["name"] for user in report["by_user"]]
+    assert "chat" in [model["id"] for model in report["by_model"]]
+
+
+@pytest.mark.on(NEWEST)
+def test_doctor_shows_a_models_settings_and_an_unknown_summarizer(host, command):
+    host.set_valves(model_settings="chat: context_window=32k", summary_model="nobody")
+    report = command(host, "doctor").stdout
+    assert "chat: 32,000 tokens from model_settings" in report
+    assert "chat: context_window=32000" in report
+    assert "summary_model" in failures(command(host, "doctor", "--json"))["valves"]
+
+
 @pytest.mark.on("0.11.0", NEWEST)
 def test_doctor_names_bad_valves_and_rivals(host, command):
     host.set_valves(model_windows="chat")
@@ -159,13 +219,7 @@ def test_doctor_names_a_dead_proxy_in_the_hosts_environment(host, gateway, comma
 @pytest.mark.on(NEWEST)
 def test_mistakes_get_one_sentence_and_change_nothing(bare_host, gateway, command):
     host = bare_host
-    account = {
-        "name": "User",
-        "email": "user@example.com",
-        "password": "only-for-tests-2",
-        "role": "user",
-    }
-    token = host.post("/api/v1/auths/add", account)["token"]
+    token = added_account(host, "user")
     for options, where, words in [
         (["--model", "chta"], {}, "nearest is 'chat'"),
         (
@@ -188,10 +242,7 @@ def test_mistakes_get_one_sentence_and_change_nothing(bare_host, gateway, comman
 
     host.add_function()
     host.set_valves(summary_model="summarizer")
-    grant = {"principal_type": "user", "principal_id": "*", "permission": "read"}
-    host.post(
-        "/api/v1/models/model/access/update", {"id": "chat", "access_grants": [grant]}
-    )
+    share(host, "chat", "read")
     probe = {"model": "chat", "messages": talk(1)[:1], "context_filter_probe": ["chat"]}
     host.http.post(
         "/api/chat/completions",
