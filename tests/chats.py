@@ -147,7 +147,7 @@ async def settled(subject):
     """Waits for the filter's background work."""
     await asyncio.sleep(0)
     while tasks := [
-        *subject._endings,
-        *(job.task for job in subject._jobs.jobs.values()),
+        *subject._replies.worker.background,
+        *(job.task for job in subject._replies.worker.jobs.running.values()),
     ]:
         await asyncio.wait(tasks)

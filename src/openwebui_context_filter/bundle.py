@@ -10,9 +10,25 @@ from . import __version__
 
 # Each module imports only from those before it.
 MODULES = """
-    messages tokens tally turns chat scrub notes valves strip fit loop archive recall
-    models marks report answers prompt transport summarizer table host store policy
-    forecast compress shape status threads phase2 reply probe filter
+    chat.cache chat.messages chat.identity chat.pictures chat.tokens chat.values
+    chat.calls chat.blocks chat.rounds chat.turns
+    settings.typed settings.valves settings.rules settings.models settings.windows
+    settings.settings
+    recall.index
+    steps.view steps.records steps.trim steps.pins steps.retain steps.notes steps.images
+    steps.words steps.room steps.sources steps.matches steps.newest steps.loop
+    steps.history steps.documents steps.fit steps.build steps.marks steps.outgoing
+    recall.archive recall.search recall.tool
+    report
+    routes.errors routes.answers routes.transport routes.route routes.direct routes.pipe
+    host.version host.caller host.catalog host.connections host.servers host.routing
+    host.saved host.tags host.database host.facts
+    summary.prompt summary.judge summary.summarizer summary.table summary.store
+    summary.plan summary.backlog summary.jobs summary.forecast summary.supply
+    summary.showing
+    reply.worker reply.lessons reply.agent reply.setup reply.status reply.progress
+    reply.reply reply.replies reply.probe
+    filter
 """
 DESCRIPTION = "Keeps long, tool-heavy chats inside the model's window and cheap to run."
 HEADER = f'''"""
@@ -25,8 +41,8 @@ required_open_webui_version: 0.9.1
 
 # Built from src/openwebui_context_filter/plugin with `./run build`. Edit it there.
 # To read it from the top down, start at `class Filter`, at the end.
-# It connects to the summarizer (`post`), lets tiktoken fetch its vocabulary
-# (`Vocabulary`), and writes one table of the host's database (`SummaryTable`).
+# It connects to the summarizer and to local model servers (`fetch`), lets tiktoken get
+# its vocabulary (`Vocabulary`), and writes two tables of the host's database (`Table`).
 '''
 # The host's loader rewrites these wherever they stand, comments included.
 REWRITTEN = re.compile("from (?:utils|apps|main|config)")
@@ -58,7 +74,7 @@ def bundle(folder: Path = PLUGIN, modules: str = MODULES) -> str:
     owners: dict[str, str] = {}
     sections: list[str] = []
     for position, module in enumerate(order := modules.split()):
-        source = (folder / f"{module}.py").read_text(encoding="utf-8")
+        source = (folder / f"{module.replace('.', '/')}.py").read_text(encoding="utf-8")
         tree, body_line = ast.parse(source), 0
         for node in tree.body[1:]:
             if isinstance(node, ast.Import):
@@ -66,10 +82,11 @@ def bundle(folder: Path = PLUGIN, modules: str = MODULES) -> str:
             elif isinstance(node, ast.ImportFrom) and not node.level:
                 named[node.module or ""] |= {alias.name for alias in node.names}
             elif isinstance(node, ast.ImportFrom):
-                if node.module not in order[:position]:
-                    raise BuildError(
-                        f"{module} imports {node.module}, which comes later"
-                    )
+                imported = ".".join(
+                    [*module.split(".")[: -node.level], node.module or ""]
+                )
+                if imported not in order[:position]:
+                    raise BuildError(f"{module} imports {imported}, which comes later")
             else:
                 for name in defined(node):
                     if owners.setdefault(name, module) != module:

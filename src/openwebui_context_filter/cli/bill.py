@@ -4,8 +4,8 @@ import json
 from dataclasses import astuple, dataclass
 from typing import NamedTuple
 
-from ..plugin.messages import Message, text_of
-from ..plugin.tokens import count, size
+from ..plugin.chat.messages import Message, text_of
+from ..plugin.chat.tokens import CL100K
 
 CACHED_PRICE = 0.1
 
@@ -56,7 +56,7 @@ class Prefix(NamedTuple):
     def then(self, message: Message) -> "Prefix":
         # Not the whole message: a cache mark that moves changes no token.
         calls = repr(message.get("tool_calls") or None)
-        tokens = size([message])
+        tokens = CL100K.size([message])
         key = hash((self.key, message.get("role"), text_of(message), calls, tokens))
         return Prefix(message, key, self.tokens + tokens)
 
@@ -79,7 +79,7 @@ class Provider:
     def prefixes_of(self, body: Message) -> list[Prefix]:
         """The tools come first. What the previous request began with is not read again."""
         tools = json.dumps(body["tools"]) if body.get("tools") else ""
-        prefixes = [Prefix({}, hash((body["model"], tools)), count(tools))]
+        prefixes = [Prefix({}, hash((body["model"], tools)), CL100K.count(tools))]
         if self.previous[:1] == prefixes:
             for known, message in zip(self.previous[1:], body["messages"]):
                 if known.message is not message and known.message != message:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ..plugin.messages import Message
+from ..plugin.chat.messages import Message
 
 NO_CURRENT = "names no current message that it holds, so its newest branch was replayed"
 NO_PARENT = "has lost a message, so only what follows the gap was replayed"

@@ -2,26 +2,24 @@
 
 from collections import Counter
 
-from ..plugin.messages import media_of, text_of
-from ..plugin.scrub import scrub
-from ..plugin.strip import status_pattern
-from ..plugin.tokens import IMAGE_TOKENS, count
-from ..plugin.turns import calls_of
-from ..plugin.valves import Valves
+from ..plugin.chat.messages import flat, media_of, text_of
+from ..plugin.chat.tokens import CL100K
+from ..plugin.chat.turns import Turn
+from ..plugin.settings.valves import Valves
 from .saved import SavedTurn
 
 
 def bulk_of(turns: list[SavedTurn], valves: Valves) -> dict[str, int]:
-    bulk = Counter[str]()
-    for turn in turns:
+    bulk, count = Counter[str](), CL100K.count
+    for saved in turns:
+        turn = Turn(saved.question, saved.messages[1:], valves.status_pattern)
         bulk["user text"] += count(text_of(turn.question))
-        bulk["images"] += IMAGE_TOKENS * sum(len(media_of(m)) for m in turn.messages)
-        for round_ in turn.rounds:
-            text = text_of(round_[0])
-            prose = count(scrub(text, status_pattern(valves))[0])
+        bulk["images"] += sum(map(CL100K.image, flat(map(media_of, turn.messages))))
+        for round_, (scrubbed, _) in zip(turn.rounds, turn.scrubbed):
+            prose = count(text_of(scrubbed.opener))
             bulk["replies"] += prose
-            bulk["details blocks"] += max(0, count(text) - prose)
-            for call in calls_of(round_):
+            bulk["details blocks"] += max(0, count(text_of(round_.opener)) - prose)
+            for call in round_.calls:
                 bulk["call arguments"] += count(call.arguments)
                 bulk["tool results"] += count(call.result)
     return dict((+bulk).most_common())

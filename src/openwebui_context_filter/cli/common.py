@@ -1,12 +1,13 @@
 """What the commands share: their one kind of error, and valves given with --set."""
 
-import difflib
 from collections.abc import Iterable
 from typing import Any
 
 from pydantic import ValidationError
 
-from ..plugin.valves import Valves, checked, window_rules
+from ..plugin.settings.rules import bad_lines, valve_name
+from ..plugin.settings.typed import nearest_hint
+from ..plugin.settings.valves import Valves, checked
 
 
 class Problem(Exception):
@@ -19,9 +20,7 @@ def printable(text: object) -> str:
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> Problem:
-    nearest = difflib.get_close_matches(name.lower(), list(known), n=1, cutoff=0)
-    hint = f"; the nearest is {nearest[0]!r}" if nearest else ""
-    return Problem(f"There is no {kind} {name!r}{hint}.")
+    return Problem(f"There is no {kind} {name!r}{nearest_hint(name, list(known))}.")
 
 
 def valve_problems(values: dict[str, Any]) -> list[str]:
@@ -31,7 +30,7 @@ def valve_problems(values: dict[str, Any]) -> list[str]:
         return [
             f"{found['loc'][0]}: {found['msg'].lower()}" for found in error.errors()
         ]
-    return checked(valves)[1] + window_rules(valves.model_windows)[1]
+    return checked(valves)[1] + bad_lines(valves)
 
 
 def with_settings(stored: dict[str, Any], settings: list[str]) -> dict[str, Any]:
@@ -39,7 +38,7 @@ def with_settings(stored: dict[str, Any], settings: list[str]) -> dict[str, Any]
     given = {}
     for setting in settings:
         name, equals, value = setting.partition("=")
-        name = name.strip().lower().replace("-", "_")
+        name = valve_name(name)
         if name not in Valves.model_fields:
             raise unknown("valve", name, Valves.model_fields)
         if not equals:

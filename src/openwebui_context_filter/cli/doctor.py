@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 
 from .. import __version__
-from ..plugin.host import REQUEST_HOOK_SINCE, version_of
-from ..plugin.probe import PROBE_KEY
+from ..plugin.host.version import REQUEST_HOOK_SINCE, version_of
+from ..plugin.reply.probe import PROBE_KEY
 from .answers import ChatConfig, Function, ListedModel
 from .check import Check, either
 from .common import valve_problems

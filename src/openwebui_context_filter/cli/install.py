@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..bundle import DESCRIPTION, bundle
-from ..plugin.models import meant
+from ..plugin.settings.typed import match_ignoring_case
 from .answers import Function, ListedModel, ModelRecord
 from .common import Problem, unknown, with_settings
 from .server import FUNCTION, FUNCTION_ID, Server
@@ -45,7 +45,7 @@ def install(
 
 
 def listed_model(typed: str, models: dict[str, ListedModel]) -> ListedModel:
-    model = models.get(meant(typed, models))
+    model = models.get(match_ignoring_case(typed, models))
     if not model:
         raise unknown("model", typed, models)
     if model.arena:

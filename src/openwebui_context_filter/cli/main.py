@@ -12,8 +12,8 @@ import typer
 from rich.console import Console
 from rich.progress import Progress
 
-from ..plugin.tokens import VOCABULARY
-from ..plugin.valves import Valves
+from ..plugin.chat.tokens import VOCABULARY
+from ..plugin.settings.valves import Valves
 from . import doctor, exports, install, tables
 from .common import Problem, printable, with_settings
 from .figures import Replay

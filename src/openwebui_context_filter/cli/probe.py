@@ -4,8 +4,8 @@ import json
 import uuid
 from typing import Any
 
-from ..plugin.models import dig
-from ..plugin.probe import PROBE_KEY
+from ..plugin.chat.messages import dig
+from ..plugin.reply.probe import PROBE_KEY
 from .answers import Answer, NewChat
 from .server import Server, json_of
 

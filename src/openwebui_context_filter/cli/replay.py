@@ -5,8 +5,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from ..plugin.filter import Filter
-from ..plugin.models import Model
-from ..plugin.valves import Valves
+from ..plugin.settings.models import Model
+from ..plugin.settings.valves import Valves
+from ..plugin.settings.windows import window_of
 from .bill import Bill
 from .bulk import bulk_of
 from .common import Problem
@@ -49,12 +50,12 @@ async def replay_chat(chat: SavedChat, subject: Filter, log: FilterLog) -> ChatF
     played = [await player.play(turn) for turn in chat.turns]
     bills = defaultdict[str, Bill](Bill)
     for turn in played:
-        bills[turn.model] += bill_of(turn, window_of(turn.model, valves))
+        bills[turn.model] += bill_of(turn, tokens_taken(turn.model, valves))
     if played:  # it shows the size that the chat has reached, and is not billed
         played.append(await player.play(SavedTurn(chat.model, FOLLOW_UP, [])))
     before = [turn.requests[-1].before.message_tokens for turn in played]
     after = [turn.requests[-1].after.message_tokens for turn in played]
-    windows = [window_of(turn.model, valves) for turn in played]
+    windows = [tokens_taken(turn.model, valves) for turn in played]
     figures = Figures(
         title=chat.title,
         turns=len(chat.turns),
@@ -62,7 +63,7 @@ async def replay_chat(chat: SavedChat, subject: Filter, log: FilterLog) -> ChatF
         after=sum(after),
         largest_before=max(before, default=0),
         largest_after=max(after, default=0),
-        window=window_of(chat.model, valves),
+        window=tokens_taken(chat.model, valves),
         overflows_before=sum(tokens > most for tokens, most in zip(before, windows)),
         overflows_after=sum(tokens > most for tokens, most in zip(after, windows)),
         bulk=bulk,
@@ -71,8 +72,8 @@ async def replay_chat(chat: SavedChat, subject: Filter, log: FilterLog) -> ChatF
     return ChatFigures(figures, chat.user_id, chat.user_name, dict(bills))
 
 
-def window_of(model: str, valves: Valves) -> int:
-    return Model([model]).window(valves).tokens
+def tokens_taken(model: str, valves: Valves) -> int:
+    return window_of(Model([model]), valves).tokens
 
 
 def bill_of(turn: PlayedTurn, window: int) -> Bill:

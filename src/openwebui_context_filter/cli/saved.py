@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
-from ..plugin.chat import parse
-from ..plugin.messages import TOOL_IMAGES, Message, text_of
+from ..plugin.chat.messages import TOOL_IMAGES, Message, text_of
+from ..plugin.chat.turns import NO_LINES, parse
 from .branches import Branch, current_branch
 
 ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool")}
@@ -54,7 +54,7 @@ def saved_chat(record: Any) -> SavedChat:
     messages = [{"role": "system", "content": system}] if system else []
     messages += chain.from_iterable(map(as_sent, branch.messages))
     model = last_model(messages, str(chat.get("model") or ""))
-    parsed = parse(messages)
+    parsed = parse(messages, NO_LINES)
     return SavedChat(
         title=str(record.get("title") or chat.get("title") or "Untitled"),
         user_id=str(record.get("user_id") or ""),
@@ -62,7 +62,11 @@ def saved_chat(record: Any) -> SavedChat:
         model=model,
         head=parsed.head,
         turns=[
-            SavedTurn(last_model(turn.messages, model), turn.question, turn.rounds)
+            SavedTurn(
+                last_model(turn.messages, model),
+                turn.question,
+                [r.messages for r in turn.rounds],
+            )
             for turn in parsed.turns
         ],
         tool_names=tool_names(messages),

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import httpx
 from pydantic import TypeAdapter, ValidationError
 
-from ..plugin.valves import trimmed
+from ..plugin.settings.typed import trimmed
 from .answers import (
     Config,
     Function,

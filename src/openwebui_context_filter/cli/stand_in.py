@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 import typer
 
+from ..plugin.chat.messages import Message
 from ..plugin.filter import Filter
-from ..plugin.messages import Message
 from .bill import Charge, Provider
 from .common import printable
 from .saved import SavedChat, SavedTurn

@@ -1,13 +1,12 @@
-"""Log lines, named reasons for a fallback, and what the user is shown."""
+"""Log lines, and the named reasons for a fallback."""
 
 import logging
-import re
-import textwrap
 import traceback
-
-from .messages import Message
+from contextvars import ContextVar
 
 LOGGER = logging.getLogger("context_filter")
+# The chat, user and model that log lines are about. A task inherits them.
+LOG_IDS: ContextVar[dict[str, str]] = ContextVar("log_ids")
 # One wording for the log, the status line and `doctor`. Nothing that a gateway sent is
 # ever shown: its errors can quote the key or the chat.
 REASONS = {
@@ -15,14 +14,15 @@ REASONS = {
     "no_summary_models": "this model is in no_summary_models",
     "no_connection": "no connection; set summary_base_url",
     "model_unknown": "summary_model is not in the model list",
-    "model_is_pipe": "summary_model is a pipe or arena",
+    "model_is_arena": "summary_model is an arena",
     "direct_connection": "summary_model is a user's direct connection",
     "connection_disabled": "the summarizer's connection is off",
     "connection_incomplete": "the summarizer's connection is incomplete",
     "own_api": "summary_base_url is Open WebUI itself",
     "cooling_down": "the summarizer failed a moment ago",
+    "withdrawn": "the chat was deleted, or its summary is no longer allowed",
     "busy": "too many summaries are queued",
-    "oversize": "the chat is past the size limit, and has no recall either",
+    "oversize": "the chat is past the size limit",
     "timeout": "the summarizer is too slow",
     "unreachable": "the summarizer cannot be reached",
     "tls_failed": "the summarizer's certificate is not trusted",
@@ -36,6 +36,7 @@ REASONS = {
     "cut_off": "the summary was cut off",
     "too_long": "the summary was too long",
     "refused": "the summarizer declined",
+    "unrelated": "the summary had lost what the last one held",
     "tool_syntax": "the summary was a tool call",
     "internal_error": "an internal error",
 }
@@ -51,6 +52,11 @@ class Fallback(Exception):
         super().__init__(words + (f" (HTTP {status})" if status >= 300 else ""))
         self.reason, self.status, self.wait = reason, status, wait
 
+    @property
+    def is_wanted(self) -> bool:
+        """Whether it is someone's wish, not a failure."""
+        return self.reason in ("no_summary_models", "withdrawn")
+
 
 class Skip(Fallback):
     """No call was made."""
@@ -58,6 +64,7 @@ class Skip(Fallback):
 
 def log(event: str, level: int = logging.INFO, **fields: object) -> None:
     if LOGGER.isEnabledFor(level):
+        fields |= {k: v for k, v in LOG_IDS.get({}).items() if k not in fields}
         pairs = (f"{name}={one_line(value)}" for name, value in fields.items())
         line = " | ".join([logging.getLevelName(level), event, *pairs])
         LOGGER.log(level, "[ContextFilter] %s", line)
@@ -69,7 +76,7 @@ def one_line(value: object) -> str:
 
 def log_fallback(failure: Fallback) -> None:
     event = "cache_skip" if isinstance(failure, Skip) else "compress_failed"
-    level = logging.INFO if failure.reason == "no_summary_models" else logging.WARNING
+    level = logging.INFO if failure.is_wanted else logging.WARNING
     log(event, level, reason=failure.reason, detail=failure)
 
 
@@ -88,22 +95,3 @@ def short(tokens: int) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"{number} {noun}{'s' * (number != 1)}"
-
-
-def status_event(text: str, done: bool = True) -> Message:
-    return {"type": "status", "data": {"description": text, "done": done}}
-
-
-def summary_event(text: str, turns: int) -> Message:
-    """The dialog renders Markdown, so a fence keeps links, images and HTML as text."""
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
-    lines = (
-        textwrap.fill(line, 90, break_on_hyphens=False) for line in text.splitlines()
-    )
-    text, name = "\n".join(lines), f"Summary of the first {counted(turns, 'turn')}"
-    data = {
-        "source": {"id": "context_filter", "name": name},
-        "document": [f"{fence}text\n{text}\n{fence}"],
-        "metadata": [{"source": "context_filter", "name": name}],
-    }
-    return {"type": "source", "data": data}

@@ -1,0 +1,151 @@
+"""A request's message list as standing instructions, finished turns and a running turn."""
+
+import re
+from dataclasses import dataclass
+from functools import cached_property
+
+from .blocks import Block, scrub
+from .calls import Call
+from .identity import prefixes_of, ref_of, turn_key
+from .messages import (
+    UNDERSTOOD,
+    Message,
+    blank,
+    flat,
+    is_question,
+    text_of,
+    with_text,
+)
+from .rounds import Round, rounds_of
+
+NO_LINES = re.compile("(?!)")
+NO_QUESTION = {"role": "user", "content": "(The chat begins.)"}
+
+
+@dataclass(frozen=True, eq=False)
+class Turn:
+    """`replies` is all that follows the question, from the first assistant message on.
+    The rest is read when asked for: most turns of a long chat are never looked into."""
+
+    question: Message
+    replies: list[Message]
+    status_lines: re.Pattern[str]
+
+    @property
+    def messages(self) -> list[Message]:
+        return [self.question, *self.replies]
+
+    @cached_property
+    def key(self) -> str:
+        return turn_key(self.question, self.replies)
+
+    @cached_property
+    def rounds(self) -> list[Round]:
+        return list(rounds_of(self.replies))
+
+    @cached_property
+    def scrubbed(self) -> list[tuple[Round, list[Block]]]:
+        """Each round with only prose for its text, and the blocks that stood in it."""
+        found = []
+        for round_ in self.rounds:
+            prose, blocks = scrub(text := text_of(round_.opener), self.status_lines)
+            if prose is not text:
+                round_ = round_._replace(opener=with_text(round_.opener, prose))
+            found.append((round_, blocks))
+        return found
+
+    @cached_property
+    def answer(self) -> str:
+        texts = (text_of(round_.opener) for round_, _ in self.scrubbed)
+        return "\n\n".join([text for text in texts if not blank(text)])
+
+    @cached_property
+    def calls(self) -> list[Call]:
+        """The results of blocks are only glanced at."""
+        return flat(
+            [*(b.glance for b in blocks), *r.calls] for r, blocks in self.scrubbed
+        )
+
+    @property
+    def whole_calls(self) -> list[Call]:
+        return flat(
+            [*(b.call for b in blocks), *r.calls] for r, blocks in self.scrubbed
+        )
+
+    @cached_property
+    def tool_names(self) -> set[str]:
+        """Of its native calls, without reading the turn."""
+        sent = flat([m["tool_calls"] for m in self.replies if m.get("tool_calls")])
+        names = {str((call.get("function") or {}).get("name")) for call in sent}
+        return {call.name for call in self.calls} if "call_tool" in names else names
+
+    @property
+    def awaits_reply(self) -> bool:
+        """Whether it ends with a result that the model has not answered."""
+        ends_in_reply = not self.replies or self.replies[-1]["role"] == "assistant"
+        return not ends_in_reply and any(call.answer for call in self.rounds[-1].calls)
+
+    def ref(self, number: int) -> str:
+        return ref_of(str(number), text_of(self.question)[-1000:])
+
+
+@dataclass(frozen=True, eq=False)
+class Chat:
+    head: list[Message]
+    turns: list[Turn]
+
+    @cached_property
+    def finished(self) -> list[Turn]:
+        """A result that no reply has followed belongs to the running turn, even when a
+        user message comes after it."""
+        end = len(self.turns) - 1
+        for index in reversed(range(end)):
+            if self.turns[index].awaits_reply:
+                end = index
+            elif self.turns[index].replies:
+                break
+        return self.turns[:end]
+
+    @cached_property
+    def running(self) -> Turn:
+        first, *later = self.turns[len(self.finished) :]
+        replies = first.replies + flat(turn.messages for turn in later)
+        return Turn(first.question, replies, first.status_lines) if later else first
+
+    @cached_property
+    def prefixes(self) -> tuple[str, ...]:
+        """At index n, the hash of the first n finished turns."""
+        return prefixes_of(turn.key for turn in self.finished)
+
+    @cached_property
+    def messages(self) -> list[Message]:
+        return self.head + flat([turn.messages for turn in self.turns])
+
+
+def has_turns(body: Message) -> bool:
+    return any(
+        m.get("role") == "assistant" or is_question(m)
+        for m in body.get("messages") or ()
+    )
+
+
+def parse(messages: list[Message], status_lines: re.Pattern[str]) -> Chat:
+    head: list[Message] = []
+    turns: list[Turn] = []
+    replies: list[Message] = []
+    for message in messages:
+        role = message.get("role")
+        if role == "assistant":
+            if not turns:
+                turns.append(Turn(dict(NO_QUESTION), replies, status_lines))
+            replies.append(message)
+        elif role == "user" and is_question(message):
+            turns.append(Turn(message, replies := [], status_lines))
+        elif role in ("system", "developer"):
+            head.append(message)
+        elif replies and role:
+            replies.append(message)
+    unanswered = len(turns) > 1 and turns[0].replies in ([], [UNDERSTOOD])
+    if unanswered and text_of(turns[0].question).startswith("# AGENTS.md"):
+        head += [turns.pop(0).question, dict(UNDERSTOOD)]
+    return Chat(head, turns)

@@ -1,0 +1,1 @@
+"""Every import of Open WebUI, and every test of its version."""

@@ -1,0 +1,184 @@
+"""What the host passed to a hook, and what it will do with the request afterwards."""
+
+import contextlib
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any
+
+from ..chat.messages import Message, dig, text_of
+from ..settings.rules import API_CALLER
+from .version import REQUEST_HOOK_SINCE, host_version, internal
+
+Emitter = Callable[[Message], Awaitable[object]]
+UNSAVED = ("local:", "temporary:", "channel:")
+
+
+@dataclass(frozen=True, eq=False)
+class Caller:
+    """All of it is empty when there is no host."""
+
+    user: Message
+    metadata: Message
+    model: Message
+    request: Any = None
+    emitter: Emitter | None = None
+    function_id: str = ""
+    is_followed: bool = False  # whether later hooks can be told to belong to this reply
+
+    @classmethod
+    def of(
+        cls,
+        user: Message | None,
+        metadata: Message | None,
+        model: Message | None = None,
+        request: Any = None,
+        emitter: Emitter | None = None,
+        function_id: str = "",
+    ) -> "Caller":
+        given = {} if metadata is None else metadata
+        return cls(
+            user or {},
+            given,
+            model or {},
+            request,
+            emitter,
+            function_id,
+            metadata is not None,
+        )
+
+    @property
+    def version(self) -> tuple[int, ...]:
+        return () if self.request is None else host_version()
+
+    @property
+    def has_request_hook(self) -> bool:
+        return self.version >= REQUEST_HOOK_SINCE
+
+    @property
+    def user_id(self) -> str:
+        return str(self.user.get("id") or "")
+
+    @property
+    def is_admin(self) -> bool:
+        return self.user.get("role") == "admin"
+
+    @property
+    def chat_id(self) -> str:
+        return str(self.metadata.get("chat_id") or "")
+
+    @property
+    def message_id(self) -> str:
+        return str(self.metadata.get("message_id") or "")
+
+    @property
+    def is_saved(self) -> bool:
+        return bool(self.chat_id) and not self.chat_id.startswith(UNSAVED)
+
+    @property
+    def reply_id(self) -> object:
+        return (
+            (self.user_id, self.chat_id, self.message_id)
+            if self.message_id
+            else id(self.metadata)
+        )
+
+    @property
+    def patterns(self) -> list[str]:
+        """What it matches in `model_settings`, besides its model's names."""
+        return [] if self.chat_id else [API_CALLER]
+
+    @property
+    def calls_natively(self) -> bool:
+        mode = dig(self.metadata, "params.function_calling")
+        return mode != "legacy" and (mode != "default" or self.version >= (0, 10))
+
+    @property
+    def runs_tools(self) -> bool:
+        """Whether the host, not a client, would run the calls of a streamed reply."""
+        return self.calls_natively and bool(self.chat_id and self.message_id)
+
+    @property
+    def adds_builtin_tools(self) -> bool:
+        wanted = dig(self.model, "info.meta.capabilities.builtin_tools") is not False
+        session = self.metadata.get("session_id") or self.version < (0, 10)
+        return self.runs_tools and wanted and bool(session)
+
+    @property
+    def tags_files(self) -> bool:
+        """Whether the host will tag uploads by position after `inlet`."""
+        return () < self.version < (0, 12) and self.is_saved and self.adds_builtin_tools
+
+    def adds_tools(self, body: Message) -> bool:
+        chosen = body.get("tool_ids") or body.get("terminal_id")
+        return bool(self.version) and (self.adds_builtin_tools or bool(chosen))
+
+    @property
+    def typed(self) -> str:
+        """The running message before the host added documents to it."""
+        return str(
+            self.metadata.get("base_user_prompt")
+            or self.metadata.get("user_prompt")
+            or ""
+        )
+
+    @property
+    def own_system(self) -> str:
+        """The same for the system text, with the model's own prompt before it."""
+        return str(
+            self.metadata.get("base_system_prompt")
+            or self.metadata.get("system_prompt")
+            or ""
+        )
+
+    def later_system(self, head: list[Message], params: Message) -> str:
+        """The model's own system prompt, which the host adds after the filters."""
+        chats_own, whole = text_of(head[0]) if head else "", self.own_system
+        # The chat's own system text ends `whole`, and documents may follow it in the chat.
+        at = whole.find(chats_own[:40]) if chats_own else -1
+        filled_in = (
+            whole[:at] if at >= 0 and chats_own.startswith(whole[at:]) else whole
+        )
+        return filled_in.strip() or str(params.get("system") or "")
+
+    def offer(self, body: Message, spec: Message, run: object) -> Message:
+        """The body with a tool, which is registered for the host to run."""
+        self.metadata["tools"] = (self.metadata.get("tools") or {}) | {
+            spec["name"]: {"spec": spec, "callable": run}
+        }
+        if spec["name"] in tool_names(body):
+            return body
+        return body | {
+            "tools": [
+                *(body.get("tools") or []),
+                {"type": "function", "function": spec},
+            ]
+        }
+
+    def can_offer(self, body: Message, spec: Message) -> bool:
+        """Not if the name is taken, or if the tools are a client's, which would get a call
+        that it cannot run."""
+        runnable = self.metadata.get("tools") or {}
+        taken = spec["name"] in (*runnable, *tool_names(body))
+        ours = dig(runnable.get(spec["name"]), "spec") is spec
+        clients = body.get("tools") is not None and not runnable
+        return (
+            self.runs_tools
+            and bool(body.get("stream"))
+            and (ours or not (taken or clients))
+        )
+
+    async def emit(self, event: Message) -> None:
+        if self.emitter:
+            with contextlib.suppress(Exception):
+                await self.emitter(event)
+
+    async def setting(self, key: str, old_name: str) -> Any:
+        if self.version >= (0, 10):
+            return await internal("models.config", "Config").get(key)
+        return getattr(self.request.app.state.config, old_name, None)
+
+
+def tool_names(body: Message) -> list[object]:
+    return [
+        (tool.get("function") or tool).get("name") for tool in body.get("tools") or []
+    ]

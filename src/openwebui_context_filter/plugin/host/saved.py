@@ -1,0 +1,76 @@
+"""What the host has saved: a chat's branches, a reply's error, and this filter's valves."""
+
+import asyncio
+import contextlib
+import json
+
+from ..chat.blocks import scrub
+from ..chat.identity import prefixes_of
+from ..chat.messages import Message, dig, text_of
+from ..chat.turns import NO_LINES, parse
+from ..settings.valves import Valves
+from .caller import Caller
+from .version import internal
+
+
+async def living_prefixes(caller: Caller, turns: int) -> set[str]:
+    """The hashes of every branch of the saved chat, to this depth. Empty if it cannot be
+    read: a summary that is wrongly given up is only made again."""
+
+    def of_branches(saved: dict[str, Message]) -> set[str]:
+        parents, branches = {message.get("parentId") for message in saved.values()}, {}
+        for leaf in saved.keys() - parents:
+            path = internal("utils.misc", "get_message_list")(saved, leaf)
+            questions = [
+                n for n, message in enumerate(path) if message.get("role") == "user"
+            ]
+            path = path[: questions[turns]] if turns < len(questions) else path
+            branches[id(path[-1])] = [
+                {k: m[k] for k in ("role", "content", "output") if k in m} for m in path
+            ]
+        replay = internal("utils.middleware", "process_messages_with_output")
+        chats = (parse(replay(branch), NO_LINES) for branch in branches.values())
+        return {
+            p for chat in chats for p in prefixes_of(turn.key for turn in chat.turns)
+        }
+
+    with contextlib.suppress(Exception):
+        chats = internal("models.chats", "Chats")
+        return await asyncio.to_thread(
+            of_branches, await chats.get_messages_map_by_chat_id(caller.chat_id)
+        )
+    return set()
+
+
+def answer_in(body: Message, valves: Valves) -> str:
+    """The prose of the reply that `outlet` is given. Its `output` is what is replayed."""
+    reply = (body.get("messages") or [{}])[-1]
+    said = [item for item in reply.get("output") or [] if item.get("type") == "message"]
+    return scrub("\n\n".join(map(text_of, said or [reply])), valves.status_pattern)[0]
+
+
+async def saved_error(caller: Caller) -> str:
+    """What the provider answered, if the reply ended in an error."""
+    if not (caller.version and caller.is_saved and caller.message_id):
+        return ""
+    reply = None
+    with contextlib.suppress(Exception):
+        chats = internal("models.chats", "Chats")
+        reply = await chats.get_message_by_id_and_message_id(
+            caller.chat_id, caller.message_id
+        )
+    error = dig(reply, "error.content") or ""
+    return error if isinstance(error, str) else json.dumps(error)
+
+
+async def saved_valves(caller: Caller, known: Valves) -> Valves:
+    """As they are now: the host hands them to a filter only with a request. A function
+    that has been switched off or deleted has the defaults, which summarize nothing."""
+    if caller.version and caller.function_id:
+        with contextlib.suppress(Exception):
+            functions = internal("models.functions", "Functions")
+            function = await functions.get_function_by_id(caller.function_id)
+            stored = await functions.get_function_valves_by_id(caller.function_id) or {}
+            given = {name: value for name, value in stored.items() if value is not None}
+            return Valves(**given) if function and function.is_active else Valves()
+    return known

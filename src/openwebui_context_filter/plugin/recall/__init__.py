@@ -1,0 +1,1 @@
+"""Search over what a request no longer shows."""

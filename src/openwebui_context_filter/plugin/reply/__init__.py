@@ -1,0 +1,1 @@
+"""One reply: its settings, its rounds, and what the user is told."""

@@ -1,0 +1,85 @@
+"""What `context-filter doctor` asks of the filter from inside the host's process."""
+
+import asyncio
+import contextlib
+import json
+import time
+
+from ..chat.messages import Message
+from ..chat.tokens import CL100K
+from ..host.caller import Caller
+from ..host.catalog import builtin_tool_specs, model_named
+from ..host.routing import route_for
+from ..report import Fallback
+from ..routes.route import Habits
+from ..settings.models import Model
+from ..settings.rules import rules_for
+from ..settings.valves import Valves
+from ..summary.summarizer import Guess, Summarizer
+from .setup import problems_of, valves_of, window_for
+from .worker import Worker
+
+PROBE_KEY = "context_filter_probe"
+PROBE_CHAT = (
+    "<past_user>Please move Friday's backup to 02:00.</past_user>\n"
+    "<past_reply>Done: job 41 now runs on Fridays at 02:00.</past_reply>\n"
+)
+
+
+class ProbeReport(Exception):
+    """Ends the request before any chat model is called. Its text is the report."""
+
+
+async def probe(
+    caller: Caller, site: Valves, model_ids: list[str], worker: Worker
+) -> ProbeReport:
+    models = {name: await model_named(caller, name) for name in model_ids}
+    problems = [
+        p for model in models.values() for p in await problems_of(site, model, caller)
+    ]
+    report: Message = {
+        "models": {
+            name: await model_report(caller, site, model, worker)
+            for name, model in models.items()
+        },
+        "problems": list(dict.fromkeys(problems)),
+    }
+    for model in models.values():
+        if (valves := valves_of(site, model, caller)[0]).summary_model:
+            report["summarizer"] = await trial(caller, valves, model, worker)
+            break
+    return ProbeReport(json.dumps({PROBE_KEY: report}))
+
+
+async def model_report(
+    caller: Caller, site: Valves, model: Model, worker: Worker
+) -> Message:
+    window, specs = await window_for(site, model, caller, worker), ""
+    with contextlib.suppress(Exception):
+        specs = (
+            await builtin_tool_specs(caller, model.ids[0]) if model.is_ollama else ""
+        )
+    rules = rules_for(site, model.names).values()
+    return window._asdict() | {
+        "known": window.is_known,
+        "ollama": model.is_ollama,
+        "tool_tokens": await asyncio.to_thread(CL100K.count, specs),
+        "settings": {
+            rule.valve: rule.value for rule in rules if rule.source == "model_settings"
+        },
+    }
+
+
+async def trial(
+    caller: Caller, valves: Valves, model: Model, worker: Worker
+) -> Message:
+    started = time.monotonic()
+    try:
+        route = await route_for(caller, valves, model, worker.servers)
+        summarizer = Summarizer(route, Habits(route.window), Guess(), valves)
+        async with asyncio.timeout(max(10, valves.summary_timeout_seconds)):
+            await summarizer.fold("", PROBE_CHAT, 40)
+    except (Fallback, TimeoutError) as error:
+        failure = error if isinstance(error, Fallback) else Fallback("timeout")
+        return {"reason": failure.reason, "detail": str(failure)}
+    return {"route": route.name, "seconds": time.monotonic() - started}

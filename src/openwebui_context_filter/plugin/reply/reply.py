@@ -1,0 +1,266 @@
+"""One reply, from its first request to the summary that is made after it ends."""
+
+import asyncio
+import json
+import logging
+from dataclasses import replace
+
+from ..chat.messages import Message
+from ..chat.tokens import CL100K
+from ..chat.turns import Chat, parse
+from ..host.caller import Caller
+from ..host.catalog import model_of
+from ..host.routing import route_for
+from ..host.saved import saved_error, saved_valves
+from ..recall.tool import RECALL_SPEC, Recall
+from ..report import Skip, log
+from ..routes.route import Route
+from ..settings.settings import Settings
+from ..settings.typed import globs
+from ..settings.valves import Valves
+from ..settings.windows import Window
+from ..steps.build import build
+from ..steps.images import excess_images
+from ..steps.outgoing import outgoing
+from ..steps.room import comfortable, everything
+from ..steps.trim import trim
+from ..steps.view import Event, View
+from ..summary.forecast import next_plans
+from ..summary.plan import Decision, Plan
+from ..summary.showing import show_summary
+from ..summary.supply import Supply
+from ..summary.table import Summary
+from .agent import Session, fingerprint, session_for
+from .lessons import learn
+from .progress import Progress
+from .setup import problems_of, settings_for, valves_of
+from .status import Outcome, Status
+from .worker import Worker
+
+
+def tools_of(body: Message) -> str:
+    return json.dumps(body["tools"]) if body.get("tools") else ""
+
+
+def would_overflow(body: Message, settings: Settings) -> bool:
+    added = [{"content": tools_of(body)}, {"content": settings.later_system}]
+    fits = settings.ruler.within(
+        body["messages"] + added, comfortable(settings) - settings.headroom
+    )
+    return not fits or bool(excess_images(body["messages"], settings))
+
+
+class Reply:
+    def __init__(
+        self,
+        settings: Settings,
+        caller: Caller,
+        worker: Worker,
+        status: Status,
+        progress: Progress,
+    ) -> None:
+        self.settings, self.caller, self.worker, self.status = (
+            settings,
+            caller,
+            worker,
+            status,
+        )
+        self.progress = progress
+        self.supply = Supply(worker.jobs, caller, self.route, self.ban)
+        self.recall = Recall(settings)
+        self.session: Session | None = None
+
+    @classmethod
+    async def begin(
+        cls,
+        body: Message,
+        caller: Caller,
+        site: Valves,
+        worker: Worker,
+        final: bool,
+        earlier: "Reply | None",
+    ) -> "Reply":
+        """`earlier` is the same reply at `inlet`, where a script calls both hooks."""
+        model = await model_of(caller, caller.model, body)
+        lines = valves_of(site, model, caller)[0].status_pattern
+        chat = await asyncio.to_thread(parse, body["messages"], lines)
+        settings = await settings_for(site, model, chat, body, caller, worker, final)
+        problems = await problems_of(site, model, caller)
+        for problem in problems:
+            log("bad_valves", logging.WARNING, problem=problem)
+        status = earlier.status if earlier else Status(caller, settings, problems)
+        progress = earlier.progress.followed_by(chat) if earlier else Progress(chat)
+        reply = cls(settings, caller, worker, status, progress)
+        reply.session = earlier.session if earlier else None
+        return reply
+
+    async def take_in(self, body: Message) -> None:
+        lines = self.settings.valves.status_pattern
+        self.progress = await asyncio.to_thread(
+            lambda: self.progress.followed_by(parse(body["messages"], lines))
+        )
+
+    @property
+    def is_summarizing(self) -> bool:
+        return (
+            bool(self.settings.valves.summary_model) and not self.settings.is_oversize
+        )
+
+    async def filtered(self, body: Message) -> Message:
+        """`progress` holds the chat of this body."""
+        settings, mode = self.settings, self.settings.valves.mode
+        is_untouched = (
+            mode == "fit"
+            and not self.progress.view
+            and not await asyncio.to_thread(would_overflow, body, settings)
+        )
+        if mode == "off" or is_untouched:
+            await self.status.update(None)
+            return body
+        if settings.has_recall_tool:
+            body = self.caller.offer(body, RECALL_SPEC, self.recall.recall_context)
+        chat = self.progress.chat
+        if mode == "agent":
+            self.session = self.session or await session_for(
+                chat, settings, self.caller, self.worker.facts
+            )
+            body = body | {"user": self.session.id}
+            chat = (
+                chat
+                if self.session.is_new
+                else Chat(chat.head, chat.turns[len(chat.finished) :])
+            )
+
+        decision = Decision(self.progress.summary)
+        if self.is_summarizing and not self.progress.base:
+            decision = await self.supply.get(Plan(chat, settings), self.status.wait)
+        view = await self.built(chat, decision.summary, tools_of(body))
+        if self.is_summarizing and (dropped := self.turns_to_summarize(view)):
+            decision = await self.supply.get(
+                Plan(chat, settings, at_least=dropped), self.status.wait
+            )
+            view = await self.built(chat, decision.summary, view.tools)
+
+        sent, outcome = await asyncio.to_thread(self.sent, body, chat, view, decision)
+        await self.status.update(outcome)
+        return sent
+
+    async def built(
+        self, chat: Chat, summary: Summary, tools: str, matches: str | None = None
+    ) -> View:
+        def work() -> View:
+            view, last = View.of(chat, summary.memory, tools), self.progress.view
+            if last:
+                view = replace(
+                    view,
+                    excerpts=last.excerpts,
+                    matches=last.matches if matches is None else matches,
+                )
+            return build(view, self.settings)
+
+        return await asyncio.to_thread(work)
+
+    def turns_to_summarize(self, view: View) -> int:
+        """Those that Fit has left out, if there is room to send their summary."""
+        trimmed = trim(replace(view, start=view.summary.turns), self.settings).start
+        return view.start * (
+            view.start > trimmed and Event.NO_ROOM_FOR_SUMMARY not in view.events
+        )
+
+    def sent(
+        self, body: Message, chat: Chat, view: View, decision: Decision
+    ) -> tuple[Message, Outcome]:
+        progress = self.progress.sending(view, decision.summary)
+        body = outgoing(body, view, self.settings, progress.rewritten)
+        self.progress = progress.having_sent(
+            body["messages"], self.settings.valves.status_pattern
+        )
+        self.recall.follow(
+            View.of(chat, decision.summary.memory, ""), chat.running, view
+        )
+        before, after = CL100K.rough(chat.messages), CL100K.rough(body["messages"])
+        log_request(chat, body, view, decision, (before, after), self.settings)
+        tools = CL100K.rough([{"content": view.tools}])
+        return body, Outcome(view, before + tools, after + tools, self.supply.fallback)
+
+    async def route(self) -> Route:
+        return await route_for(
+            self.caller, self.settings.valves, self.settings.model, self.worker.servers
+        )
+
+    async def ban(self) -> Skip | None:
+        model = self.settings.model
+        site = await saved_valves(self.caller, self.worker.valves())
+        valves, problems = valves_of(site, model, self.caller)
+        if problems:
+            return Skip("bad_valves", cause=problems[0])
+        if any(map(globs(valves.no_summary_models).match, model.names)):
+            return Skip("no_summary_models")
+        is_same = valves.summary_model == self.settings.valves.summary_model
+        return None if is_same and valves.mode != "off" else Skip("withdrawn")
+
+    async def end(self, answer: str | None) -> None:
+        """`answer` is None after a stop or an error, when `outlet` does not come."""
+        progress, facts = self.progress, self.worker.facts
+        await self.status.close(await self.lesson())
+        if self.session and answer is not None:
+            await self.session._replace(answer=fingerprint(answer)).save(facts)
+        if (
+            self.settings.valves.show_summary
+            and progress.summary.text
+            and self.caller.chat_id
+            and answer is not None
+        ):
+            await show_summary(progress.summary, progress.chat, self.caller, facts)
+        if self.is_summarizing and progress.view:
+            self.worker.spawn(lambda: self.prepare_next(answer))
+
+    async def lesson(self) -> Window | None:
+        if self.settings.valves.mode in ("off", "agent") or not (
+            error := await saved_error(self.caller)
+        ):
+            return None
+        view = self.progress.view
+        sent = everything(view, self.settings) if view else self.progress.chat.messages
+        return await learn(error, sent, self.settings, self.caller, self.worker.facts)
+
+    async def prepare_next(self, answer: str | None) -> None:
+        """Makes the summary that the next request would otherwise wait for."""
+        tools = self.progress.view.tools if self.progress.view else ""
+        for plan in await asyncio.to_thread(
+            next_plans, self.progress.chat, answer, self.settings
+        ):
+            summary = await self.supply.prepare(plan)
+            view = await self.built(plan.chat, summary, tools, matches="")
+            if dropped := self.turns_to_summarize(view):
+                await self.supply.prepare(replace(plan, at_least=dropped))
+
+
+def log_request(
+    chat: Chat,
+    body: Message,
+    view: View,
+    decision: Decision,
+    sizes: tuple[int, int],
+    settings: Settings,
+) -> None:
+    def results(messages: list[Message]) -> int:
+        return [message.get("role") for message in messages].count("tool")
+
+    log(
+        "trigger",
+        turns=len(chat.finished),
+        summarized=view.summary.turns,
+        reason=decision.trigger or "none",
+    )
+    log(
+        "tool_strip",
+        before_tokens=f"~{sizes[0]}",
+        after_tokens=f"~{sizes[1]}",
+        deleted_tool_msgs=max(0, results(chat.messages) - results(body["messages"])),
+        left_out_turns=view.left_out_turns,
+    )
+    if Event.TOO_LARGE in view.events:
+        log("too_large", logging.WARNING, **settings.window._asdict())
+    elif Event.CUT_TO_FIT in view.events or view.excerpts:
+        log("fit", **settings.window._asdict())

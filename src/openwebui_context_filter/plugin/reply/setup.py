@@ -1,0 +1,102 @@
+"""Works out a reply's Settings from the valves, the model and the caller."""
+
+import asyncio
+import logging
+
+from ..chat.messages import Message, text_of
+from ..chat.turns import Chat
+from ..host.caller import Caller
+from ..host.catalog import listed
+from ..host.routing import is_same
+from ..recall.tool import RECALL_SPEC
+from ..report import log
+from ..settings.models import Model
+from ..settings.rules import bad_lines, valves_for
+from ..settings.settings import Settings
+from ..settings.valves import Valves, checked
+from ..settings.windows import Window, window_of
+from .agent import AGENT_VALVES
+from .lessons import lowered_by_lessons
+from .worker import Worker
+
+MOST_CHARACTERS, MOST_MESSAGES = 100_000_000, 100_000
+
+
+def valves_of(site: Valves, model: Model, caller: Caller) -> tuple[Valves, list[str]]:
+    """Those in force for this model and caller, and what is wrong with them."""
+    valves = valves_for(site, model.names + caller.patterns)
+    return checked(
+        valves.model_copy(update=AGENT_VALVES) if valves.mode == "agent" else valves
+    )
+
+
+async def problems_of(site: Valves, model: Model, caller: Caller) -> list[str]:
+    """Only an admin's request pays for looking up the summary model."""
+    valves, problems = valves_of(site, model, caller)
+    is_listed = valves.summary_model and not (
+        valves.summary_base_url or is_same(valves)
+    )
+    if (
+        is_listed
+        and caller.is_admin
+        and caller.version
+        and not await listed(caller, valves.summary_model)
+    ):
+        problems.append(
+            f"summary_model {valves.summary_model!r} is not in the model list"
+        )
+    return problems + bad_lines(site)
+
+
+async def window_for(
+    site: Valves, model: Model, caller: Caller, worker: Worker
+) -> Window:
+    served = await worker.servers.served(caller, model)
+    window = window_of(model, checked(site)[0], served, caller.patterns)
+    return await lowered_by_lessons(window, caller, model, worker.facts)
+
+
+async def settings_for(
+    site: Valves,
+    model: Model,
+    chat: Chat,
+    body: Message,
+    caller: Caller,
+    worker: Worker,
+    final: bool,
+) -> Settings:
+    valves, window = valves_of(site, model, caller)[0], await window_for(
+        site, model, caller, worker
+    )
+    characters = await asyncio.to_thread(
+        lambda: sum(map(len, map(text_of, body["messages"])))
+    )
+    if (
+        oversize := characters > MOST_CHARACTERS
+        or len(body["messages"]) > MOST_MESSAGES
+    ):
+        log("oversize", logging.WARNING, characters=characters)
+    takes_tools = body.get("tools") or model.takes_tools or valves.recall == "always"
+    wants_recall = final and takes_tools and valves.recall != "never" and not oversize
+    has_recall = bool(wants_recall) and caller.can_offer(body, RECALL_SPEC)
+    gets_tools = not final and caller.adds_tools(body)
+    has_tools = (
+        bool(body.get("tools")) or has_recall or (gets_tools and caller.calls_natively)
+    )
+    # Tool specs, files and the whole tool loop come after `inlet`.
+    headroom = max(window.tokens // 3, 6000) if gets_tools else window.tokens // 10
+    return Settings(
+        valves,
+        model,
+        window,
+        is_final=final,
+        has_tools=has_tools,
+        # Bedrock refuses calls in the history of a request that has no tools.
+        keeps_chosen_calls=has_tools or not caller.version,
+        has_recall_tool=has_recall,
+        is_oversize=oversize,
+        later_system=caller.later_system(chat.head, model.params),
+        headroom=headroom if caller.version and not final else 0,
+        typed=caller.typed,
+        own_system=caller.own_system,
+    )

@@ -1,0 +1,1 @@
+"""What one reply runs with: the valves, its model and the window."""

@@ -1,0 +1,40 @@
+"""All that the steps may know besides the chat. It is fixed for a whole reply."""
+
+from dataclasses import dataclass
+
+from ..chat.tokens import Ruler
+from .models import Model
+from .typed import globs
+from .valves import Valves
+from .windows import Window
+
+
+@dataclass(frozen=True)
+class Settings:
+    valves: Valves
+    model: Model
+    window: Window
+    is_final: bool = (
+        True  # whether the body is as it will be sent, as it is not at `inlet`
+    )
+    has_tools: bool = False
+    keeps_chosen_calls: bool = True  # those that keep_tools and keep_tool_turns name
+    has_recall_tool: bool = False
+    is_oversize: bool = False
+    later_system: str = ""  # the model's own prompt, which the host adds afterwards
+    headroom: int = 0  # tokens for the tools and results that it adds afterwards
+    typed: str = ""  # the running message without what the host added, if it tells
+    own_system: str = ""  # the same for the system text
+
+    @property
+    def ruler(self) -> Ruler:
+        return self.model.ruler
+
+    @property
+    def searches_for_model(self) -> bool:
+        barred = self.valves.recall == "never" or self.is_oversize
+        return not barred and not self.has_recall_tool
+
+    def pins(self, tool: str) -> bool:
+        chosen = self.keeps_chosen_calls and globs(self.valves.keep_tools).match(tool)
+        return bool(chosen) or (self.has_tools and tool == "view_skill")

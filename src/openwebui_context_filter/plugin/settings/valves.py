@@ -1,0 +1,204 @@
+"""The settings, as the Valves page shows them."""
+
+import re
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field, field_validator
+
+from .typed import amount, globs, trimmed
+
+LEAST_WINDOW = 256
+# Not pydantic constraints: a stored value that fails validation would stop every chat.
+LEAST = {"context_window": LEAST_WINDOW, "token_budget": 1, "summary_max_tokens": 1}
+
+
+def valve(default: object, description: str, **options: Any) -> Any:
+    words = {"": "empty", "True": "on", "False": "off"}.get(str(default), str(default))
+    shown = f"{default:,}" if type(default) is int else words.replace("\n", ", ")
+    return Field(default, description=f"{description} Default: {shown}.", **options)
+
+
+class Valves(BaseModel):
+    summary_model: str = valve(
+        "",
+        "Start here: most sites need only this and the next two. The model that "
+        "summarizes older turns (a turn is one user message and its reply): an id from "
+        "the model picker, or `same` for the model that is answering. A weak model costs "
+        "less and forgets more. With none, old replies are left out instead.",
+    )
+    context_window: int = valve(
+        128_000,
+        "Tokens that a model takes, where its provider does not say. Left alone, "
+        "well-known models get their own size, and an overflow teaches the rest.",
+    )
+    model_settings: str = valve(
+        "",
+        "Other values for some models, one rule a line, such as "
+        "`llama*: context_window=8k, summary_model=same`. For each setting the first "
+        "matching line wins. The pattern `@api` is a caller with no chat.",
+    )
+    mode: Literal["full", "fit", "off", "agent"] = valve(
+        "full",
+        "The settings from here on rarely need a change. `fit` touches only a request "
+        "that would overflow. `agent` sends only the newest message, to a runtime that "
+        "keeps its own session; set it by model, in Model Settings.",
+    )
+    show_status: bool = valve(
+        True, "Tell the user, in a line above the reply, what was left out."
+    )
+    show_summary: bool = valve(
+        False,
+        "Save each summary under a reply. There it outlives a deleted message, and is "
+        "shared with the chat.",
+    )
+    max_recent_turns: int = valve(
+        20, "The most finished turns sent with their replies. More costs more."
+    )
+    compress_trigger_turns: int = valve(
+        10,
+        "Summarize when more turns than this are not in the summary. Lower means "
+        "shorter requests but more summary calls and cache misses.",
+    )
+    token_budget: int = valve(
+        30_000,
+        "Also summarize when those turns and the summary have more tokens than this, or "
+        "than a third of the window. Lower is cheaper and less exact.",
+    )
+    freeze_turns: int = valve(
+        5,
+        "The newest turns that a summary leaves word for word. Must be below Max "
+        "Recent Turns.",
+    )
+    keep_user_tokens: int = valve(
+        40_000,
+        "The user's own messages and images stay, up to this many tokens and a third of "
+        "the window, after their turns are summarized or left out. 0 keeps none.",
+    )
+    keep_tool_tokens: int = valve(
+        3000,
+        "Tool calls and results of finished turns stay up to this many tokens in all. "
+        "More means fewer look-ups and larger requests. 0 strips all.",
+    )
+    keep_tool_turns: int = valve(
+        0,
+        "At least this many of the newest finished turns keep all their calls and "
+        "results, at the price of their full size in each request.",
+    )
+    keep_tools: str = valve(
+        "",
+        "Tools whose results always stay, such as a to-do list: names or patterns, one "
+        "a line. The newest of each distinct call is kept, in a sixth of the window.",
+    )
+    loop_budget: int = valve(
+        0,
+        "Holds the running turn's tool rounds to this many tokens, for the lowest bill "
+        "in long loops. Hiding results inside a turn has cost some agents a third of "
+        "their solved tasks. 0 leaves them whole while they fit.",
+    )
+    max_images: int = valve(
+        0, "The most images in a request; the newest stay. 0 is no limit."
+    )
+    recall: Literal["auto", "always", "never"] = valve(
+        "auto",
+        "Lets the model search what was left out. `auto` gives it a tool if it is known "
+        "to take tools, and else searches for it. `always` gives the tool to any model.",
+    )
+    tool_notes: bool = valve(
+        True,
+        "Leave a short note of removed calls. Without it the model may repeat them and "
+        "lose paths and ids.",
+    )
+    status_lines: str = valve(
+        "Tool Executed\nExecuting...\nView Result from *",
+        "Whole lines to remove from old replies: patterns, one a line. A wide pattern "
+        "removes prose too.",
+    )
+    cache_control: Literal["auto", "always", "never"] = valve(
+        "auto",
+        "Mark what the next request will repeat, for prompt caching. `auto` does so for "
+        "Claude only, since some other providers refuse the mark.",
+    )
+    model_windows: str = valve(
+        "", "Only windows by model, one a line, such as `gpt-4o* = 128k`."
+    )
+    no_summary_models: str = valve(
+        "",
+        "Chat models whose text must never reach the Summary Model: ids or patterns, "
+        "one a line.",
+    )
+    summary_base_url: str = valve(
+        "",
+        "An OpenAI-compatible address for the Summary Model, such as "
+        "`http://localhost:4000/v1`, in place of its connection in Open WebUI.",
+    )
+    summary_api_key: str = valve(
+        "",
+        "The key for the Summary Base Url. It is sent nowhere else.",
+        json_schema_extra={"input": {"type": "password"}},
+    )
+    summary_timeout_seconds: float = valve(
+        30,
+        "The longest that a reply waits for a missing summary. After that it goes on "
+        "without, and the summary is finished for the next turn.",
+    )
+    summary_max_tokens: int = valve(
+        4000,
+        "The Summary Model's output cap, thinking included. A cut-off answer is thrown "
+        "away.",
+    )
+    summary_prompt: str = valve(
+        "",
+        "Your own instructions for the Summary Model, in place of the built-in request "
+        "for rules in force, decisions, findings and open items.",
+    )
+    priority: int = valve(
+        100,
+        "Filters run from low to high. Keep this one after those that add text, so that "
+        "it counts what they add.",
+    )
+
+    @property
+    def status_pattern(self) -> re.Pattern[str]:
+        return globs(self.status_lines, "\r\n")
+
+    @field_validator("mode", "recall", "cache_control", mode="before")
+    @classmethod
+    def _choice(cls, value: object) -> object:
+        return trimmed(value).lower() if isinstance(value, str) else value
+
+    @field_validator(
+        *("context_window", "token_budget", "summary_max_tokens"),
+        *("keep_user_tokens", "keep_tool_tokens", "loop_budget"),
+        mode="before",
+    )
+    @classmethod
+    def _tokens(cls, value: object) -> object:
+        return amount(trimmed(value)) or value if isinstance(value, str) else value
+
+    @field_validator("summary_model", "summary_base_url", "summary_api_key")
+    @classmethod
+    def _pasted(cls, value: str) -> str:
+        return trimmed(value)
+
+
+def too_low(valves: Valves) -> dict[str, str]:
+    """A complaint for each number that cannot work."""
+    return {
+        name: f"{name} must be at least {LEAST.get(name, 0)}"
+        for name, value in valves
+        if type(value) in (int, float) and name != "priority"
+        if not value >= LEAST.get(name, 0)
+    }
+
+
+def checked(valves: Valves) -> tuple[Valves, list[str]]:
+    """Valves that are safe to run with, and what is wrong with the given ones."""
+    low = too_low(valves)
+    problems = list(low.values())
+    if low:
+        valves = Valves(**valves.model_dump(exclude_unset=True, exclude=set(low)))
+    if valves.summary_model and valves.freeze_turns >= valves.max_recent_turns:
+        problems.append("freeze_turns must be below max_recent_turns")
+    if not re.fullmatch(r"(?i:https?://\S+)?", valves.summary_base_url):
+        problems.append("summary_base_url must start with http:// or https://")
+    return valves, problems

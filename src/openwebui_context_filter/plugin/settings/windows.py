@@ -1,0 +1,89 @@
+"""A model's window, from the best source that has one."""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from ..chat.messages import dig
+from .models import Model
+from .rules import rules_for
+from .typed import amount
+from .valves import LEAST_WINDOW, Valves
+
+# Where providers report the served window, the most specific first.
+WINDOW_FIELDS = (
+    "max_model_len",
+    "meta.n_ctx",
+    "loaded_instances.config.context_length",
+    "top_provider.context_length",
+    "context_length",
+    "max_input_tokens",
+    "model_info.max_input_tokens",
+    "context_window",
+    "max_context_length",
+    "inputTokenLimit",
+)
+# Each family at its least window. Open weights are absent: their server decides.
+FAMILIES = {
+    r"gpt-3\.?5-turbo": 16_385,
+    r"gpt-4(?:-0314|-0613)?(?: |$)": 8192,
+    r"gpt-4\.1": 1_000_000,
+    r"gpt-4o|gpt-4-turbo|gpt-5\S*-chat|\bo1-(?:mini|preview)|grok-[234]": 128_000,
+    r"gpt-5": 272_000,
+    r"(?:^|[ /.])o[134](?:-|$| )|claude": 200_000,
+    r"gemini-\S*(?:image|tts)": 32_768,
+    r"gemini-(?:1\.5|[2-9]|pro-latest|flash)": 1_000_000,
+}
+LOCAL_DEFAULT = 4096  # of Ollama and LM Studio, on a small machine
+ASSUMED, NOT_LOADED = "assumed", "not loaded yet"
+OLLAMA_LOADED = "Ollama, as loaded"
+
+
+class Window(NamedTuple):
+    tokens: int
+    source: str
+
+    @property
+    def is_known(self) -> bool:
+        return self.source not in (ASSUMED, NOT_LOADED)
+
+
+class Served(NamedTuple):
+    """What a local server says of a model. 0 is for what it does not say."""
+
+    in_force: int = 0
+    trained: int = 0
+    source: str = ""
+
+
+def candidates(
+    model: Model, valves: Valves, served: Served, also: Sequence[str]
+) -> Iterator[tuple[object, str]]:
+    if rule := rules_for(valves, [*model.names, *also]).get("context_window"):
+        yield rule.value, rule.source
+    # A user's own num_ctx is sent to every model, and only Ollama obeys it.
+    if model.entry.get("owned_by", "ollama") == "ollama":
+        asked = amount(str(model.params.get("num_ctx"))) or 0
+        yield min(asked, served.trained or asked), "num_ctx"
+    yield served.in_force, served.source
+    if served.trained or model.entry.get("loaded_instances") == []:
+        yield min(LOCAL_DEFAULT, served.trained or LOCAL_DEFAULT), NOT_LOADED
+    for path in WINDOW_FIELDS:
+        yield dig(model.entry, path) or dig(model.entry.get("openai"), path), path
+    if "context_window" in valves.model_fields_set:
+        yield valves.context_window, "context_window"
+    if model.is_ollama:
+        yield LOCAL_DEFAULT, NOT_LOADED
+    for family, tokens in FAMILIES.items():
+        if re.search(family, model.family):
+            yield tokens, "family"
+
+
+def window_of(
+    model: Model, valves: Valves, served: Served | None = None, also: Sequence[str] = ()
+) -> Window:
+    """`also` holds other names that a rule may match."""
+    for value, source in candidates(model, valves, served or Served(), also):
+        if value and (tokens := amount(str(value)) or 0) >= LEAST_WINDOW:
+            return Window(tokens, source)
+    return Window(Valves().context_window, ASSUMED)

@@ -1,0 +1,1 @@
+"""Pure steps. Each takes a View and gives a View."""

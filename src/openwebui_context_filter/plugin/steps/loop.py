@@ -1,0 +1,145 @@
+"""What stays of the running turn's older rounds. Every cut follows from the rounds and
+the limit alone, so later requests repeat it and the provider's cache holds."""
+
+import os
+from dataclasses import replace
+
+from ..chat.calls import Call
+from ..chat.messages import Message, flat, framed, reasoning_of, text_of
+from ..chat.rounds import Round
+from ..settings.settings import Settings
+from .notes import Names, tool_note
+from .records import MARKER_TOKENS, clipped, marker
+from .retain import is_authored
+from .view import NO_REPLY, RUNNING_REF, Event, View
+
+
+def L(name, default):
+    return float(os.environ.get(name, default))
+
+
+OUTLINE_TOKENS, OUTLINE_ROUNDS = 2000, 40
+TERSE_CHARACTERS = 100
+
+
+def hold_loop(view: View, settings: Settings) -> View:
+    """Keeps to `loop_budget`."""
+    budget = settings.valves.loop_budget
+    if not budget or settings.ruler.within(view.loop, budget):
+        return view
+    return cut_loop(view, budget, settings)
+
+
+def cut_loop(view: View, limit: int, settings: Settings) -> View:
+    """The newest rounds whole, behind an outline of those before them."""
+    ruler, rounds = settings.ruler, view.rounds
+    standing = standing_rounds(view, limit // 8, settings)
+    limit -= ruler.size(flat(round_.messages for round_ in standing.values()))
+    outline_limit = min(int(limit * L("OUT", 0.25)), OUTLINE_TOKENS)
+    # A turn that has overflowed is a long one, and each round pays for all that stays.
+    most = min(
+        int((limit - outline_limit) * L("HIGH", 0.9)), settings.window.tokens // 2
+    )
+    start = first_whole_round([ruler.rough(round_.messages) for round_ in rounds], most)
+    while (
+        whole := ruler.size(flat(r.messages for r in rounds[start:]), limit)
+    ) > limit - outline_limit and start < len(rounds) - 1:
+        start += 1
+    if not start:
+        return view
+    older = rounds[:start]
+    spare = min(outline_limit, limit - whole)
+    gone = [
+        call for call in flat(r.calls for r in older) if not is_standing(call, view)
+    ]
+    note = tool_note(gone, Names(), RUNNING_REF, settings, int(spare * L("NOTE", 2)))
+    note = f"Earlier calls of this turn, left out to fit the context: {note}"
+    if ruler.count(note) > spare:
+        note = "Earlier calls of this turn are left out."
+    shown = outline(older, spare - ruler.count(note), settings) | standing
+    left = [shown[index] for index in sorted(shown) if index < start] + rounds[start:]
+    view = with_loop_note(replace(view, rounds=left), note * bool(gone))
+    return view.told(Event.LOOP_RESULTS_LEFT_OUT, len(gone))
+
+
+def first_whole_round(weights: list[int], most: int) -> int:
+    """Rounds pile up to `most`, and then most of them go at once."""
+    start = total = 0
+    for newest, weight in enumerate(weights):
+        total += weight
+        if total > most:
+            while start < newest and total > most * L("KEEP", 0.16):
+                start, total = start + 1, total - weights[start]
+    return start
+
+
+def is_standing(call: Call, view: View) -> bool:
+    return call in view.pinned or bool(call.users_answer)
+
+
+def standing_rounds(view: View, tokens: int, settings: Settings) -> dict[int, Round]:
+    """By position, what outlasts a cut: pinned results, and the user's own words. Of
+    those between results, the running message and the first `tokens` stay."""
+    standing, seen, last = {}, set(), view.last_remark
+    for index, round_ in enumerate(view.rounds[:-1]):
+        remark = round_.remark
+        if remark and remark is not last:
+            cost = settings.ruler.size([remark], tokens)
+            if text_of(remark) in seen or cost > tokens:
+                remark = None
+            else:
+                seen.add(text_of(remark))
+                tokens -= cost
+        if calls := [call for call in round_.calls if is_standing(call, view)]:
+            standing[index] = round_.with_calls(calls)._replace(remark=remark)
+        elif remark:
+            standing[index] = Round(NO_REPLY, remark=remark)
+    return standing
+
+
+def cleared(round_: Round, settings: Settings) -> Round:
+    """The calls without their results: the form that models do not imitate."""
+
+    def stub(call: Call) -> Call:
+        if call.outcome:
+            text = clipped(call.result, 0, settings)
+        elif len(call.result) > TERSE_CHARACTERS or round_.images:
+            text = marker("Result", call.result, settings)
+        else:
+            return call
+        return replace(call, answer=(call.answer or {}) | {"content": text})
+
+    return Round(round_.opener, tuple(map(stub, round_.calls)))
+
+
+def outline(rounds: list[Round], limit: int, settings: Settings) -> dict[int, Round]:
+    """By position, the newest rounds, cleared, that are within `limit`. An opening round
+    with reasoning comes first, since providers look for it there."""
+    order = list(reversed(range(len(rounds))))[:OUTLINE_ROUNDS]
+    if L("AUTH", 1):
+        order.sort(key=lambda i: not any(map(is_authored, rounds[i].calls)))
+    opening = [0] if reasoning_of(rounds[0].opener) else []
+    kept = {}
+    for index in dict.fromkeys(opening + order):
+        if limit < MARKER_TOKENS:
+            break
+        if rounds[index].calls:
+            round_ = cleared(rounds[index], settings)
+            if (cost := settings.ruler.size(round_.messages, limit)) <= limit:
+                kept[index] = round_
+                limit -= cost
+    return kept
+
+
+def with_loop_note(view: View, note: str) -> View:
+    """On the first result, which later rounds repeat."""
+    first, *rest = view.rounds
+    if not first.calls:
+        return replace(
+            view, postscript="\n".join(filter(None, (note, view.postscript)))
+        )
+
+    def noted(message: Message) -> Message:
+        return framed(message, note) if message is first.calls[0].answer else message
+
+    return replace(view, rounds=[first.edited(noted), *rest])

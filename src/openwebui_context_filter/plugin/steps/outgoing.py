@@ -1,0 +1,61 @@
+"""A View as the body that is sent, by the rules of its provider."""
+
+from itertools import pairwise
+
+from ..chat.messages import Message, is_question, without_signatures
+from ..chat.tokens import CL100K
+from ..settings.models import REPLY_CAPS
+from ..settings.settings import Settings
+from ..settings.windows import OLLAMA_LOADED
+from .marks import with_marks
+from .room import everything
+from .view import NO_REPLY, View
+
+
+def bridged(messages: list[Message]) -> list[Message]:
+    """Mistral refuses a user message straight after a result."""
+    sound = messages[:1]
+    for before, message in pairwise(messages):
+        sound += [NO_REPLY] * (before["role"] == "tool" and is_question(message))
+        sound.append(message)
+    return sound
+
+
+def with_reply_room(body: Message, view: View, settings: Settings) -> Message:
+    """Many providers refuse a request whose size and output cap pass the window."""
+    cap, window, model = (
+        settings.model.reply_cap,
+        settings.window.tokens,
+        settings.model,
+    )
+    messages = everything(view, settings) if cap else []
+    if not cap or settings.ruler.within(messages, int((window - cap) / model.margin)):
+        return body
+    by_margin = window - int(settings.ruler.size(messages, window) * model.margin)
+    lowered = min(cap, max(by_margin, (window - CL100K.size(messages, window)) // 2))
+    if lowered <= 0:
+        return body
+    options = body.get("options") or {}
+    if names := [name for name in REPLY_CAPS if name in options]:
+        return body | {"options": options | dict.fromkeys(names, lowered)}
+    names = [name for name in REPLY_CAPS if name in body] or ["max_tokens"]
+    return body | dict.fromkeys(names, lowered)
+
+
+def outgoing(body: Message, view: View, settings: Settings, rewritten: bool) -> Message:
+    """`rewritten` says that the running turn's rounds may have followed another history."""
+    running = view.running
+    if rewritten and settings.model.binds_thinking:
+        running = list(map(without_signatures, running))
+    if settings.model.is_mistral:
+        running = bridged(running)
+    # Copies, because the host and later filters edit messages in place.
+    body = body | {
+        "messages": [*view.head, *map(dict, view.past + view.found + running)]
+    }
+    if settings.window.source == OLLAMA_LOADED:
+        # Without it Ollama might load the model again, with a smaller window.
+        body["options"] = (body.get("options") or {}) | {
+            "num_ctx": settings.window.tokens
+        }
+    return with_marks(with_reply_room(body, view, settings), view, settings)

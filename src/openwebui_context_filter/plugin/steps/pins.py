@@ -1,0 +1,47 @@
+"""Pinned results: those of `keep_tools`, and skills that the model has loaded."""
+
+from collections.abc import Iterable
+
+from ..chat.calls import Call
+from ..chat.messages import flat
+from ..chat.rounds import Round
+from ..settings.settings import Settings
+from .view import View
+
+
+def pin_candidates(view: View, settings: Settings) -> list[Call]:
+    """The newest of each distinct call, the newest first."""
+    if not (settings.has_tools or settings.valves.keep_tools):
+        return []
+    turns = [t for t in view.finished if any(map(settings.pins, t.tool_names))]
+    rounds = flat(turn.rounds for turn in turns) + view.rounds
+    newest: dict[object, Call] = {}
+    for call in reversed(flat(round_.calls for round_ in rounds)):
+        if settings.pins(call.name) and call.is_replayable and not call.outcome:
+            newest.setdefault((call.name, str(call.parsed)), call)
+    return list(newest.values())
+
+
+def calls_within(calls: Iterable[Call], tokens: int, settings: Settings) -> list[Call]:
+    """Each that still has room, in the order given."""
+    taken = []
+    for call in calls:
+        if (cost := settings.ruler.size(call.messages, tokens)) <= tokens:
+            taken.append(call)
+            tokens -= cost
+    return taken
+
+
+def pinned_rounds(view: View) -> tuple[Round, ...]:
+    """The pinned calls of finished turns that no shown turn holds."""
+    shown = {call for each in view.exchanges for call in each.turn.calls} & view.kept
+    homeless = set(view.pinned) - shown
+    names = {call.name for call in homeless}
+    turns = [turn for turn in view.finished if names & turn.tool_names] if names else []
+    return tuple(
+        round_._replace(opener=round_.opener | {"content": ""}, images=None).only(
+            homeless
+        )
+        for round_ in flat(turn.rounds for turn in turns)
+        if homeless.intersection(round_.calls)
+    )

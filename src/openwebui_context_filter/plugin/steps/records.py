@@ -1,0 +1,100 @@
+"""How chat text is written into a request so that it stays text, and how it is shortened."""
+
+import json
+import re
+
+from ..chat.identity import ref_of
+from ..chat.messages import (
+    Message,
+    address_of,
+    framed,
+    media_of,
+    sendable,
+    text_of,
+    with_content,
+)
+from ..chat.pictures import DATA_URL
+from ..settings.settings import Settings
+
+OWN_TAGS = "tools_run|tool_result|earlier_\\w+|user_(?:said|answer)|attached_files"
+OWN_TAG = re.compile(rf"<(?=\s{{0,9}}/?\s{{0,9}}(?:{OWN_TAGS})\b)", re.IGNORECASE)
+# Also what would pass for the host's markup, or for a chat template's own token.
+FORGED_TAG = re.compile(
+    rf"<(?=[|｜]|</?SYS>>|/?s>|\w{{1,30}}\|>|\s{{0,9}}/?\s{{0,9}}(?:{OWN_TAGS}|transcript|past_\w+"
+    r"|system|details|source|(?:start|end)_of_\w+|[be]os|tool_(?:call|response)s?|seed:\w+"
+    r"|extra_id_\d+|SPECIAL_\d+|(?:begin|end)ing_of_\w+|end_message)\b)"
+    r"|\[(?=/?(?-i:INST|SYSTEM_PROMPT|AVAILABLE_TOOLS|TOOL_[A-Z]+|THINK|ARGS|gMASK)\]|\|\w+\|\])",
+    re.IGNORECASE,
+)
+MARKER_TOKENS = 30
+LEAST_CLIP_TOKENS = 2 * MARKER_TOKENS
+
+
+def escaped(text: str, tags: re.Pattern[str] = FORGED_TAG) -> str:
+    return tags.sub(lambda tag: "&lt;" if tag[0] == "<" else "&#91;", sendable(text))
+
+
+def record(tag: str, text: str, attributes: str = "") -> str:
+    return f"<{tag}{attributes}>{escaped(text)}</{tag}>"
+
+
+def quoted(text: str, most: int) -> str:
+    """One short line that cannot be taken for markup or for the user's own words."""
+    if len(text) > most:
+        text = text[:most] + "…"
+    if re.fullmatch(r"[\w./…:@#=?&%~*+-]+", text):
+        return text
+    return json.dumps(sendable(text), ensure_ascii=False).replace("<", "&lt;")
+
+
+def marker(what: str, original: str, settings: Settings, offset: int = 0) -> str:
+    where = f" ref={ref_of(original)}" + f" offset={offset}" * bool(offset)
+    return f"[{what} left out to fit the context{where * settings.has_recall_tool}]"
+
+
+def without_pictures(text: str, settings: Settings) -> str:
+    """A picture that is spelled out in text costs much, and no model can see it."""
+    return DATA_URL.sub(lambda url: marker("Image", url[0], settings), text)
+
+
+def clipped(text: str, tokens: int, settings: Settings) -> str:
+    """Its head and tail, if it has more than this many tokens."""
+    ruler, tokens = settings.ruler, max(tokens, LEAST_CLIP_TOKENS)
+    if len(text) <= tokens // 3 or ruler.count(text, tokens) <= tokens:
+        return text
+    plain = without_pictures(text, settings)
+    if ruler.count(plain, tokens) <= tokens:
+        return plain
+    head = ruler.start_of(plain, (tokens - MARKER_TOKENS) * 2 // 3)
+    tail = ruler.end_of(plain[len(head) :], (tokens - MARKER_TOKENS) // 3)
+    what = f"{len(plain) - len(head) - len(tail)} characters"
+    return f"{head}\n{marker(what, text, settings, len(head))}\n{tail}"
+
+
+def without_images(
+    message: Message, gone: list[Message], settings: Settings
+) -> Message:
+    """Says so in its place."""
+    if not gone:
+        return message
+    left = [part for part in media_of(message) if not any(part is g for g in gone)]
+    told = [marker("Image", address_of(part), settings) for part in gone[-5:]]
+    told += [f"[{len(gone) - 5} more images left out]"] * (len(gone) > 5)
+    return framed(with_content(message, text_of(message), left), after=" ".join(told))
+
+
+def with_images_within(message: Message, tokens: int, settings: Settings) -> Message:
+    """The newest stay."""
+    gone = media_of(message)
+    while gone and (tokens := tokens - settings.ruler.image(gone[-1])) >= 0:
+        gone.pop()
+    return without_images(message, gone, settings)
+
+
+def level(sizes: list[int], total: int) -> int:
+    """The largest cap under which the sizes add up to at most `total`."""
+    for index, smallest in enumerate(sorted(sizes)):
+        if smallest * (len(sizes) - index) > total:
+            return total // (len(sizes) - index)
+        total -= smallest
+    return max(sizes, default=0)

@@ -1,0 +1,1 @@
+"""When to summarize, how, and where summaries are kept."""
