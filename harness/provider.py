@@ -39,9 +39,15 @@ def request_tokens(body):
     return sum(tokens(text) + 3 for text in request_texts(body))
 
 
+def is_text_reply(message):
+    return message["role"] == "assistant" and not message.get("tool_calls")
+
+
 def refusal(messages):
-    """Why some provider would refuse this list, or None."""
+    """Why some provider would refuse this list, or None. In the running turn a user
+    message may follow a result, as it does when agents and the host send it."""
     unanswered, last = [], None
+    answered = max((n for n, m in enumerate(messages) if is_text_reply(m)), default=0)
     for number, message in enumerate(messages):
         role, calls = message["role"], message.get("tool_calls")
         is_images = said(message).startswith(
@@ -62,7 +68,7 @@ def refusal(messages):
             "assistant out of turn": role == "assistant"
             and last not in ("user", "tool"),
             "user out of turn": role == "user"
-            and last in ("user", "tool")
+            and (last == "user" or (last == "tool" and number < answered))
             and not is_images,
         }
         if rule := next(
