@@ -9,9 +9,19 @@ from collections import deque
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from .provider import MarkedCache, PrefixCache, refusal, request_tokens, tokens, written
+from .provider import (
+    MarkedCache,
+    PrefixCache,
+    parts,
+    refusal,
+    request_tokens,
+    tokens,
+    written,
+)
 
 MARK = re.compile(r"MARK-\d+")
+# What a request quotes of turns that it does not show.
+QUOTED = re.compile(r"<(user_said|earlier_passages)\b.*?</\1>", re.DOTALL)
 MODELS = [
     *({"id": name} for name in ("chat", "claude-chat", "summarizer")),
     {"id": "claude-routed", "top_provider": {}},  # as OpenRouter lists a model
@@ -46,6 +56,47 @@ class Request:
     @property
     def text(self):
         return "\n".join(map(written, self.messages))
+
+    @property
+    def pictures(self):
+        shown = (part for message in self.messages for part in parts(message))
+        return [part["image_url"]["url"] for part in shown if "image_url" in part]
+
+    @property
+    def remembered(self):
+        """The marks of the turns that are shown or summarized, as numbers."""
+        return mark_numbers(QUOTED.sub("", self.text))
+
+    @property
+    def is_for_summary(self):
+        """By its model's name or, where a chat model summarizes, by its material."""
+        named = re.search("summarizer|haiku", self.body["model"])
+        return bool(named) or "</transcript>" in written(self.messages[-1])
+
+
+class Pause:
+    """A step that gives no answer until its `with` block ends, and then plays `step`."""
+
+    def __init__(self, step):
+        self.step, self.reached, self.over = step, threading.Event(), threading.Event()
+
+    def __call__(self, request):
+        self.reached.set()
+        self.over.wait()
+        return self.step(request) if callable(self.step) else self.step
+
+    def wait(self):
+        assert self.reached.wait(120), "no request came"
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        self.over.set()
+
+
+def mark_numbers(text):
+    return sorted({int(mark.removeprefix("MARK-")) for mark in MARK.findall(text)})
 
 
 def completion(message, finish="stop", **usage):
@@ -155,7 +206,7 @@ class Gateway:
 
     def answer(self, request):
         body = request.body | {"messages": request.messages}
-        summarizing = "summarizer" in body["model"] or "haiku" in body["model"]
+        summarizing = request.is_for_summary
         window = self.summarizer_window if summarizing else self.window
         request.tokens, request.refusal = request_tokens(body), refusal(
             request.messages

@@ -17,10 +17,14 @@ from . import installs
 from .plugin import FILE
 
 NEWEST = "0.12.4"
+WITH_REQUEST_HOOK = ("0.11.4", NEWEST)
+# After a version, it names a host that puts documents in the system message.
+SYSTEM_DOCUMENTS = "+system"
 ADMIN = {"name": "Admin", "email": "admin@example.com", "password": "only-for-tests-1"}
 GATEWAY_KEY = "sk-gateway-test-key"
 FUNCTION = "/api/v1/functions/id/context_filter"
 WATCHER = Path(__file__).with_name("watcher.py")
+PIPE = Path(__file__).with_name("pipe.py")
 
 
 def free_port():
@@ -101,6 +105,11 @@ class Host(Service):
             "OPENAI_API_KEY": GATEWAY_KEY,
             "RAG_EMBEDDING_ENGINE": "openai",
             "RAG_OPENAI_API_BASE_URL": gateway.url,
+            "BYPASS_EMBEDDING_AND_RETRIEVAL": "true",
+            # A chat in the browser would ask the scripted model for these.
+            "ENABLE_TITLE_GENERATION": "false",
+            "ENABLE_TAGS_GENERATION": "false",
+            "ENABLE_FOLLOW_UP_GENERATION": "false",
             "CHAT_RESPONSE_MAX_TOOL_CALL_RETRIES": "1000",
             "ENABLE_API_KEYS": "true",
             # With its 5 s, the host locks itself out under fifty chats, with no filter too.
@@ -156,6 +165,31 @@ class Host(Service):
         for switch in ("toggle", "toggle/global"):
             self.post(f"/api/v1/functions/id/{name}/{switch}")
 
+    def add_pipe(self, name="piped"):
+        """A model that streams the gateway's answers."""
+        source = PIPE.read_text(encoding="utf-8")
+        self.add_function(source.replace("GATEWAY_URL", self.gateway.url), name)
+        self.get("/api/models?refresh=true")
+
+    def upload(self, name, text):
+        """The file as a message refers to it, in full-context mode."""
+        response = self.http.post(
+            "/api/v1/files/?process_in_background=false",
+            files={"file": (name, text.encode(), "text/plain")},
+        )
+        key = response.raise_for_status().json()["id"]
+        return {"type": "file", "id": key, "url": key, "name": name, "context": "full"}
+
+    @contextlib.contextmanager
+    def configured(self, path, **changes):
+        """Other admin settings, for the length of a `with` block."""
+        config = self.get(path)
+        self.post(path, config | changes)
+        try:
+            yield
+        finally:
+            self.post(path, config)
+
     def set_valves(self, **valves):
         self.post(f"{FUNCTION}/valves/update", valves)
 
@@ -209,12 +243,17 @@ class Host(Service):
             return sorted(db.execute(query, [chat.id]))
         return []
 
+    def covered(self, chat):
+        """How many turns each of them covers."""
+        return [turns for turns, _ in self.rows(chat)]
+
 
 class Chat:
     """A saved chat. To branch, set `tip` to the id of an earlier reply."""
 
     def __init__(self, host, model="chat", history=()):
         self.host, self.model, self.id, self.tip = host, model, None, None
+        self.uploads, self.unsent = [], []
         saved = {}
         for message in history:
             key = str(uuid.uuid4())
@@ -234,7 +273,15 @@ class Chat:
             }
             self.id = host.post("/api/v1/chats/new", {"chat": chat})["id"]
 
+    def attach(self, name, text):
+        """Uploads a file for the next message. Its text comes with each later one too."""
+        file = self.host.upload(name, text)
+        self.uploads.append(file)
+        self.unsent.append(file)
+        return file
+
     def start(self, text, files=(), **extra):
+        files, self.unsent = [*files, *self.unsent], []
         parent, asked, self.tip = self.tip, str(uuid.uuid4()), str(uuid.uuid4())
         question = {
             "id": asked,
@@ -242,7 +289,7 @@ class Chat:
             "childrenIds": [self.tip],
             "role": "user",
         }
-        question |= {"content": text} | ({"files": list(files)} if files else {})
+        question |= {"content": text} | ({"files": files} if files else {})
         self.body = {
             "model": self.model,
             "stream": True,
@@ -255,6 +302,7 @@ class Chat:
             "parent_id": parent,
             "user_message": question,
         }
+        self.body |= {"files": self.uploads} if self.uploads else {}
         self.submit(**extra)
 
     def submit(self, **extra):
@@ -275,15 +323,38 @@ class Chat:
         self.wait()
         return self.host.gateway.chats[-1]
 
+    def stop(self):
+        self.host.post(f"/api/tasks/stop/{self.tasks()[0]}")
+        self.wait()
+
+    def resolve(self, call_id, action, **extra):
+        """Answers a call that waits for the user, and lets the reply go on."""
+        path = f"/api/v1/chats/{self.id}/messages/{self.tip}/resolve"
+        self.host.post(path, {"call_id": call_id, "action": action} | extra)
+        self.wait()
+
+    def saved(self):
+        """The messages of all branches, by id."""
+        return self.host.get(f"/api/v1/chats/{self.id}")["chat"]["history"]["messages"]
+
+    def id_of(self, text):
+        """Of the one message that starts with this."""
+        saved = self.saved().items()
+        (key,) = (key for key, each in saved if each["content"].startswith(text))
+        return key
+
+    def delete(self, message_id):
+        """A question goes with its reply."""
+        path = f"/api/v1/chats/{self.id}/messages/{message_id}"
+        self.host.http.delete(path).raise_for_status()
+
     def reply(self):
-        return self.host.get(f"/api/v1/chats/{self.id}")["chat"]["history"]["messages"][
-            self.tip
-        ]
+        return self.saved()[self.tip]
 
     def statuses(self):
-        return [
-            status["description"] for status in self.reply().get("statusHistory", [])
-        ]
+        """The host's own have an `action`, which stands here for their words."""
+        history = self.reply().get("statusHistory", [])
+        return [status.get("description") or status["action"] for status in history]
 
     def answer(self):
         return json.dumps({key: self.reply().get(key) for key in ("content", "output")})

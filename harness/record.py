@@ -1,7 +1,10 @@
 """Records fixtures/ and the bundled sample from real hosts: python -m harness.record"""
 
+import base64
 import json
 import random
+import struct
+import zlib
 from pathlib import Path
 
 from .gateway import Gateway
@@ -22,6 +25,23 @@ class Filter:
             json.dump(body["messages"], file, indent=1, ensure_ascii=False)
         return body
 """
+
+
+def screenshot(shade):
+    """A plain grey picture of a screen's size, as a data URL."""
+
+    def chunk(data):
+        return (
+            struct.pack(">I", len(data) - 4)
+            + data
+            + struct.pack(">I", zlib.crc32(data))
+        )
+
+    width, height = 1920, 1080
+    header = b"IHDR" + struct.pack(">IIB4x", width, height, 8)
+    rows = b"IDAT" + zlib.compress(bytes([0, *[shade] * width]) * height)
+    png = b"\x89PNG\r\n\x1a\n" + b"".join(map(chunk, (header, rows, b"IEND")))
+    return f"data:image/png;base64,{base64.b64encode(png).decode()}"
 
 
 def log_lines(service, lines):

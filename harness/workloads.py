@@ -8,7 +8,7 @@ import time
 from functools import cache
 from pathlib import Path
 
-from .gateway import MARK
+from .gateway import mark_numbers
 from .openwebui import Chat
 from .provider import said, written
 
@@ -162,6 +162,12 @@ def workloads(name):
     return [work for work in works if work.turns]
 
 
+def is_whole(figures):
+    """Whether `play` saw every turn answered and remembered, and no invalid request."""
+    turns = {figures[name] for name in ("turns", "answered", "remembered")}
+    return len(turns) == 1 and not figures["invalid"]
+
+
 def play(host, work, chat=None, read=None, model=None):
     """Plays every turn. Between turns the user reads: until `read` returns, or else until
     the host has settled. The steps are played as they are, unless a `model` scripts them.
@@ -185,7 +191,7 @@ def play(host, work, chat=None, read=None, model=None):
                 held += 1
                 break
         (read or host.settle)()
-    visible = set(MARK.findall(gateway.chats[-1].text))
+    visible = set(gateway.chats[-1].remembered)
     past = [
         q + "".join(written(s) for s in steps if isinstance(s, dict))
         for q, steps in work.turns[:-1]
@@ -194,7 +200,7 @@ def play(host, work, chat=None, read=None, model=None):
         "turns": len(work.turns),
         "answered": answered,
         "remembered": sum(
-            visible >= set(MARK.findall(t)) for t in [*past, work.turns[-1][0]]
+            visible.issuperset(mark_numbers(t)) for t in [*past, work.turns[-1][0]]
         ),
         "invalid": sum(bool(request.refusal) for request in gateway.chats),
         "held": held,
