@@ -146,9 +146,20 @@ def soak_command(chats: int = 50, turns: int = 5, waves: int = 6):
 
 
 @app.command("evidence")
-def evidence_command(locomo: str):
-    """Evidence recall of recall_context on a LoCoMo file."""
-    show(asyncio.run(evidence.measure(locomo)))
+def evidence_command(
+    locomo: str,
+    quick: Annotated[
+        bool, typer.Option("--quick", help="Call the filter's hooks, with no host.")
+    ] = False,
+    every: Annotated[int, typer.Option(min=1, help="Ask only every nth question.")] = 1,
+):
+    """How much of the evidence for a LoCoMo file's questions reaches the model."""
+    questions, document = evidence.read(locomo, every)
+    if quick:
+        asyncio.run(show_each(evidence.measure_quickly(questions, document)))
+    else:
+        for row in evidence.measure(questions, document):
+            show(row)
 
 
 app()
