@@ -3,11 +3,13 @@
 import asyncio
 import inspect
 import json
-from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterator
+import re
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar, copy_context
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import groupby
 from typing import Any
 
 from pydantic import BaseModel
@@ -22,6 +24,7 @@ from .transport import MOST_ANSWER_BYTES
 SUMMARIZING = ContextVar("summarizing", default=False)
 # A pipe may block or hang, which must cost the host none of its own threads.
 PIPE_THREADS = ThreadPoolExecutor(8, "context-filter-pipe")
+RESPONSE_START = re.compile(r"\s*(?:[{:]|data:|event:|id:)")
 
 
 async def in_pipe_thread(work: Callable[[], Any]) -> Any:
@@ -32,6 +35,7 @@ async def in_pipe_thread(work: Callable[[], Any]) -> Any:
 
 async def pieces_of(result: Any) -> AsyncIterator[Any]:
     """A pipe may give text, an object, a response, or a stream of any of these."""
+    result = await result if inspect.isawaitable(result) else result
     result = getattr(result, "body_iterator", result)
     if isinstance(result, AsyncIterable):
         async for piece in result:
@@ -45,21 +49,30 @@ async def pieces_of(result: Any) -> AsyncIterator[Any]:
         yield getattr(result, "body", result)
 
 
-def as_wire(piece: Any) -> str:
-    """As a gateway would have sent it."""
+def as_event(piece: Any) -> str:
     if isinstance(piece, BaseModel):
         piece = piece.model_dump()
-    if isinstance(piece, bytes):
-        piece = piece.decode(errors="replace")
-        return (
-            piece if piece.lstrip()[:1] in "{:" or "data:" in piece else as_wire(piece)
-        )
     if isinstance(piece, str) and piece.startswith("data:"):
-        return f"\n{piece}\n"
-    event = (
-        piece if isinstance(piece, dict) else {"message": {"content": str(piece or "")}}
-    )
-    return f"\n{json.dumps(event, default=str)}\n"
+        return piece
+    if not isinstance(piece, dict):
+        piece = {"message": {"content": str(piece or "")}}
+    return json.dumps(piece, default=str)
+
+
+def decoded(chunks: Iterable[bytes]) -> str:
+    """They may be cut anywhere, even inside a letter, or be lines without their ends."""
+    data = b"".join(b"\n" * chunk.startswith(b"data:") + chunk for chunk in chunks)
+    text = data.decode(errors="replace")
+    return text if RESPONSE_START.match(text) else as_event(text)
+
+
+def as_wire(pieces: list[Any]) -> str:
+    """As a gateway would have sent them. A stream that the pipe has ended is whole, with
+    a finish reason or without, so a whole and empty message closes it."""
+    lines: list[str] = []
+    for are_bytes, run in groupby(pieces, lambda p: isinstance(p, bytes)):
+        lines += [decoded(run)] if are_bytes else map(as_event, run)
+    return "\n".join([*lines, as_event("")])
 
 
 @dataclass(frozen=True)
@@ -72,20 +85,17 @@ class PipeRoute(Route):
     async def ask(self, question: Question, habits: Habits) -> Answer:
         body = self.params | {"model": self.model, "messages": question.messages}
         body |= {"stream": False, "max_tokens": question.cap}
-        wire, token = "", SUMMARIZING.set(True)
+        pieces, size, token = [], 0, SUMMARIZING.set(True)
         try:
             result = await in_pipe_thread(partial(self.pipe, body=body))
-            async for piece in pieces_of(
-                await result if inspect.isawaitable(result) else result
-            ):
-                wire += as_wire(piece)
-                if len(wire) > MOST_ANSWER_BYTES:
+            async for piece in pieces_of(result):
+                pieces.append(piece)
+                if (size := size + len(repr(piece))) > MOST_ANSWER_BYTES:
                     break
         except Exception as error:
             raise failure_of(200, {}, str(error)) from None
         finally:
             SUMMARIZING.reset(token)
-        if len(wire) > MOST_ANSWER_BYTES:
+        if size > MOST_ANSWER_BYTES:
             raise Fallback("too_long")
-        # A stream that the pipe has ended is whole, with a finish reason or without.
-        return await asyncio.to_thread(read_answer, wire + as_wire(""), chat_text)
+        return await asyncio.to_thread(lambda: read_answer(as_wire(pieces), chat_text))
