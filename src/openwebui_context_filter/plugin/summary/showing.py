@@ -10,7 +10,16 @@ from ..report import counted
 from .table import Summary
 
 SHOWN_SECONDS = 90 * 86_400.0
-MARKUP = re.compile(r"[&<>\[\]\\`*_~$|#{]|:(?=\S)|^ ", re.MULTILINE)
+MARKUP = re.compile(r"[&<>\]\\`*_~$|#{@]|:(?=\S)|(?<=www)\.")
+# A backslash cannot escape these: together they open a formula.
+FORMULA_START = re.compile(r"(?<=\\)(?=[\[(])")
+CODE_INDENT = re.compile(r"^(?: {4}|\t)[ \t]*", re.MULTILINE)
+
+
+def as_plain_text(text: str) -> str:
+    """The dialog renders Markdown, where a link, an image or HTML would come alive."""
+    text = FORMULA_START.sub("\N{ZERO WIDTH SPACE}", text)
+    return CODE_INDENT.sub("  ", MARKUP.sub(r"\\\g<0>", text))
 
 
 async def show_summary(
@@ -23,12 +32,10 @@ async def show_summary(
     if any(await facts.get(*earlier)):
         return
     await facts.set(here, "shown", SHOWN_SECONDS)
-    # The dialog renders Markdown, so links, images and HTML are spelled as entities.
-    text = MARKUP.sub(lambda mark: f"&#{ord(mark[0])};", summary.text)
     name = f"Summary of the first {counted(summary.turns, 'turn')}"
     data = {
         "source": {"id": "context_filter", "name": name},
-        "document": [text],
+        "document": [as_plain_text(summary.text)],
         "metadata": [{"source": "context_filter", "name": name}],
     }
     await caller.emit({"type": "source", "data": data})
