@@ -21,53 +21,58 @@ def valve(default: object, description: str, **options: Any) -> Any:
 class Valves(BaseModel):
     summary_model: str = valve(
         "",
-        "Start here: most sites need only this and the next two. The model that "
-        "summarizes older turns (a turn is one user message and its reply): an id from "
-        "the model picker, or `same` for the model that is answering. A weak model costs "
-        "less and forgets more. With none, old replies are left out instead.",
+        "**Start here: most sites need only this setting and the next two.** The model "
+        "that summarizes older turns (a turn is one user message and its reply). Give "
+        "its id, or `same` for the model that is answering. A weak model costs less and "
+        "forgets more. If this is empty, old replies are left out instead.",
     )
     context_window: int = valve(
         128_000,
-        "Tokens that a model takes, where its provider does not say. Left alone, "
-        "well-known models get their own size, and an overflow teaches the rest.",
+        "How many tokens a model accepts, for models whose provider does not say. While "
+        "this is left at Default, well-known models get their own size, and the others' "
+        "is learned from the first request that is too large.",
     )
     model_settings: str = valve(
         "",
-        "Other values for some models, one rule a line, such as "
-        "`llama*: context_window=8k, summary_model=same`. For each setting the first "
-        "matching line wins. The pattern `@api` is a caller with no chat.",
+        "Other values for some models, one rule a line, such as `llama*: "
+        "context_window=8k, summary_model=same`. Write a setting's label in lower case, "
+        "with `_` for spaces. For each setting the first matching line wins. The "
+        "pattern `@api` matches API calls that belong to no chat.",
     )
     mode: Literal["full", "fit", "off", "agent"] = valve(
         "full",
-        "The settings from here on rarely need a change. `fit` touches only a request "
-        "that would overflow. `agent` sends only the newest message, to a runtime that "
-        "keeps its own session; set it by model, in Model Settings.",
+        "**The settings from here on rarely need a change.** `full` keeps every long "
+        "chat small. `fit` changes only a request that is too large for the model. "
+        "`off` changes nothing. `agent` sends only the newest message, to an agent that "
+        "keeps its own history; set that by model, in Model Settings.",
     )
     show_status: bool = valve(
         True, "Tell the user, in a line above the reply, what was left out."
     )
     show_summary: bool = valve(
         False,
-        "Save each summary under a reply. There it outlives a deleted message, and is "
-        "shared with the chat.",
+        "Save each summary under a reply, for the user to read. It stays there when a "
+        "message that it covers is deleted, and is shared with the chat.",
     )
     max_recent_turns: int = valve(
-        20, "The most finished turns sent with their replies. More costs more."
+        20,
+        "The most earlier turns that are sent with their replies. Older ones are "
+        "summarized or left out. Higher costs more.",
     )
     compress_trigger_turns: int = valve(
         10,
-        "Summarize when more turns than this are not in the summary. Lower means "
-        "shorter requests but more summary calls and cache misses.",
+        "Summarize when more than this many turns are not yet in the summary. Lower "
+        "means shorter requests, but more summary calls and cache misses.",
     )
     token_budget: int = valve(
         30_000,
-        "Also summarize when those turns and the summary have more tokens than this, or "
-        "than a third of the window. Lower is cheaper and less exact.",
+        "Also summarize when the summary and the turns after it pass this many tokens, "
+        "or a third of the model's window. Lower is cheaper and less exact.",
     )
     freeze_turns: int = valve(
         5,
-        "The newest turns that a summary leaves word for word. Must be below Max "
-        "Recent Turns.",
+        "How many of the newest turns stay word for word when a summary is made. Must "
+        "be below Max Recent Turns.",
     )
     keep_user_tokens: int = valve(
         40_000,
@@ -76,50 +81,58 @@ class Valves(BaseModel):
     )
     keep_tool_tokens: int = valve(
         3000,
-        "Tool calls and results of finished turns stay up to this many tokens in all. "
-        "More means fewer look-ups and larger requests. 0 strips all.",
+        "Tool calls and results of earlier turns stay, up to this many tokens in all. "
+        "Higher means larger requests, but the model has to look up less. 0 removes "
+        "them all.",
     )
     keep_tool_turns: int = valve(
         0,
-        "At least this many of the newest finished turns keep all their calls and "
-        "results, at the price of their full size in each request.",
+        "At least this many of the newest earlier turns keep all their tool calls and "
+        "results, however large. Each request then pays for them.",
     )
     keep_tools: str = valve(
         "",
-        "Tools whose results always stay, such as a to-do list: names or patterns, one "
-        "a line. The newest of each distinct call is kept, in a sixth of the window.",
+        "Tools whose results should stay, such as a to-do list: names or patterns like "
+        "`todo*`, one a line. The newest result of each distinct call is kept, up to a "
+        "sixth of the model's window.",
     )
     loop_budget: int = valve(
         0,
-        "Holds the running turn's tool rounds to this many tokens, for the lowest bill "
-        "in long loops. Hiding results inside a turn has cost some agents a third of "
-        "their solved tasks. 0 leaves them whole while they fit.",
+        "Holds the tool calls and results of the reply that is being written to this "
+        "many tokens. That lowers the bill of long replies, but hiding such results has "
+        "cost some agents a third of their solved tasks. 0 leaves them whole while they "
+        "fit.",
     )
     max_images: int = valve(
         0, "The most images in a request; the newest stay. 0 is no limit."
     )
     recall: Literal["auto", "always", "never"] = valve(
         "auto",
-        "Lets the model search what was left out. `auto` gives it a tool if it is known "
-        "to take tools, and else searches for it. `always` gives the tool to any model.",
+        "Lets the model find what was left out. `auto` gives a search tool to models "
+        "that are known to take tools; for the others the filter searches by itself. "
+        "`always` gives the tool to any model. `never` turns off both.",
     )
     tool_notes: bool = valve(
         True,
-        "Leave a short note of removed calls. Without it the model may repeat them and "
-        "lose paths and ids.",
+        "Leave a short note in place of removed tool calls. Without it the model may "
+        "repeat them, and lose paths and ids.",
     )
     status_lines: str = valve(
         "Tool Executed\nExecuting...\nView Result from *",
-        "Whole lines to remove from old replies: patterns, one a line. A wide pattern "
+        "Progress lines that tools and pipes write into a reply, to be removed when it "
+        "is sent again: one pattern a line, where `*` is any text. A wide pattern "
         "removes prose too.",
     )
     cache_control: Literal["auto", "always", "never"] = valve(
         "auto",
-        "Mark what the next request will repeat, for prompt caching. `auto` does so for "
-        "Claude only, since some other providers refuse the mark.",
+        "Mark the part of a request that the next one will repeat, so that the provider "
+        "can cache it. `auto` does so for Claude only, since some other providers "
+        "refuse the mark.",
     )
     model_windows: str = valve(
-        "", "Only windows by model, one a line, such as `gpt-4o* = 128k`."
+        "",
+        "A short way to set Context Window by model, one a line, such as `gpt-4o* = "
+        "128k`. Model Settings can do the same.",
     )
     no_summary_models: str = valve(
         "",
