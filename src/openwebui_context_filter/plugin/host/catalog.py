@@ -19,7 +19,8 @@ async def listed(caller: Caller, model_id: str) -> Message:
         for name in ("MODELS", "OPENAI_MODELS", "OLLAMA_MODELS"):
             models = getattr(caller.request.app.state, name, {})
             for key in (model_id, f"{model_id}:latest"):
-                if entry := models.get(key) or models.get(
+                entry = models.get(key)  # spares reading all the keys
+                if entry := entry or models.get(
                     match_ignoring_case(key, models.keys())
                 ):
                     return dict(entry)
@@ -32,9 +33,8 @@ async def stored_params(caller: Caller, model_id: str) -> Message:
     """The model's own, over the site's defaults."""
     params: Message = {}
     with contextlib.suppress(Exception):
-        params = dict(
-            await caller.setting("models.default_params", "DEFAULT_MODEL_PARAMS") or {}
-        )
+        defaults = await caller.setting("models.default_params", "DEFAULT_MODEL_PARAMS")
+        params |= defaults or {}
     with contextlib.suppress(Exception):
         row = await internal("models.models", "Models").get_model_by_id(model_id)
         own = {k: v for k, v in row.params.model_dump().items() if v is not None}
@@ -67,12 +67,8 @@ async def builtin_tool_specs(caller: Caller, model_id: str) -> str:
     """What the host would add to each of this model's requests, as JSON."""
     entry, model = await listed(caller, model_id), await model_named(caller, model_id)
     mode = model.params.get("function_calling") or "default"
-    metadata = {
-        "chat_id": "c",
-        "message_id": "m",
-        "session_id": "s",
-        "params": {"function_calling": mode},
-    }
+    metadata: Message = dict.fromkeys(("chat_id", "message_id", "session_id"), "probe")
+    metadata["params"] = {"function_calling": mode}
     if not Caller(caller.user, metadata, entry, caller.request).adds_builtin_tools:
         return ""
     extra = {"__user__": caller.user, "__metadata__": metadata}

@@ -33,16 +33,9 @@ class Connection:
         return bool(self.config.get("azure")) or self.config.get("provider") == "azure"
 
     async def address(self, url: str) -> Address:
-        caller, helper = self.caller, internal(
-            "routers.openai", "get_headers_and_cookies"
-        )
-        making = helper(
-            caller.request,
-            self.url,
-            self.key,
-            self.config,
-            caller.metadata,
-            user=host_user(caller),
+        caller, user = self.caller, host_user(self.caller)
+        making = internal("routers.openai", "get_headers_and_cookies")(
+            caller.request, self.url, self.key, self.config, caller.metadata, user=user
         )
         by_entra = self.config.get("auth_type") in ("azure_ad", "microsoft_entra_id")
         # For Entra, the helper fetches a token with a blocking call.
@@ -58,11 +51,7 @@ class Connection:
 
 async def connection_of(caller: Caller, model: Model) -> Connection:
     entry, kind = model.entry, "ollama" if model.is_ollama else "openai"
-    index = (
-        (dig(entry, "ollama.urls") or [None])[0]
-        if model.is_ollama
-        else entry.get("urlIdx")
-    )
+    index, *_ = dig(entry, "ollama.urls") or [entry.get("urlIdx")]
     # A direct connection's entry comes from the browser, so its index means nothing here.
     if caller.metadata.get("direct") and caller.model.get("id") in model.ids:
         raise Skip("direct_connection")

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+from collections.abc import Iterable
 
 from ..chat.blocks import scrub
 from ..chat.identity import prefixes_of
@@ -13,31 +14,31 @@ from .caller import Caller
 from .version import internal
 
 
+def branches_of(saved: dict[str, Message], turns: int) -> Iterable[list[Message]]:
+    """Those that differ within their first turns, and only to that depth."""
+    parents, branches = {message.get("parentId") for message in saved.values()}, {}
+    for leaf in saved.keys() - parents:
+        path = internal("utils.misc", "get_message_list")(saved, leaf)
+        questions = [n for n, m in enumerate(path) if m.get("role") == "user"]
+        path = path[: questions[turns]] if turns < len(questions) else path
+        branches[id(path[-1])] = path
+    return branches.values()
+
+
+def prefixes_on(branch: list[Message]) -> tuple[str, ...]:
+    sent = [{k: m[k] for k in ("role", "content", "output") if k in m} for m in branch]
+    replay = internal("utils.middleware", "process_messages_with_output")
+    return prefixes_of(turn.key for turn in parse(replay(sent), NO_LINES).turns)
+
+
 async def living_prefixes(caller: Caller, turns: int) -> set[str]:
     """The hashes of every branch of the saved chat, to this depth. Empty if it cannot be
     read: a summary that is wrongly given up is only made again."""
-
-    def of_branches(saved: dict[str, Message]) -> set[str]:
-        parents, branches = {message.get("parentId") for message in saved.values()}, {}
-        for leaf in saved.keys() - parents:
-            path = internal("utils.misc", "get_message_list")(saved, leaf)
-            questions = [
-                n for n, message in enumerate(path) if message.get("role") == "user"
-            ]
-            path = path[: questions[turns]] if turns < len(questions) else path
-            branches[id(path[-1])] = [
-                {k: m[k] for k in ("role", "content", "output") if k in m} for m in path
-            ]
-        replay = internal("utils.middleware", "process_messages_with_output")
-        chats = (parse(replay(branch), NO_LINES) for branch in branches.values())
-        return {
-            p for chat in chats for p in prefixes_of(turn.key for turn in chat.turns)
-        }
-
     with contextlib.suppress(Exception):
         chats = internal("models.chats", "Chats")
+        saved = await chats.get_messages_map_by_chat_id(caller.chat_id)
         return await asyncio.to_thread(
-            of_branches, await chats.get_messages_map_by_chat_id(caller.chat_id)
+            lambda: {p for b in branches_of(saved, turns) for p in prefixes_on(b)}
         )
     return set()
 

@@ -31,34 +31,23 @@ class Tagged(dict[str, Any]):
 
 async def with_file_tags(caller: Caller, messages: list[Message]) -> list[Message]:
     """The same list if no question has any."""
-    stubs = {
-        n: {"role": "user", "content": ""}
-        for n, m in enumerate(messages)
-        if is_question(m)
-    }
+    questions = [n for n, message in enumerate(messages) if is_question(message)]
+    stubs = [{"role": "user", "content": ""} for _ in questions]
     add = internal("utils.middleware", "add_file_context")
-    await add(list(stubs.values()), caller.chat_id, SimpleNamespace(id=caller.user_id))
-    tags = {n: stub["content"].strip() for n, stub in stubs.items() if stub["content"]}
-    return (
-        [framed(m, tags.get(n, "")) for n, m in enumerate(messages)]
-        if tags
-        else messages
-    )
+    await add(stubs, caller.chat_id, SimpleNamespace(id=caller.user_id))
+    tags = {n: stub["content"].strip() for n, stub in zip(questions, stubs)}
+    if not any(tags.values()):
+        return messages
+    return [framed(message, tags.get(n, "")) for n, message in enumerate(messages)]
 
 
 def refusing_tags(messages: list[Message]) -> list[Message]:
-    return [
-        Tagged(message) if message["role"] == "user" else message
-        for message in messages
-    ]
+    return [Tagged(m) if m["role"] == "user" else m for m in messages]
 
 
 def without_answered_images(messages: list[Message]) -> list[Message]:
     """For a host with the `request` hook, which takes tool images for questions."""
     asked = max((n for n, m in enumerate(messages) if is_question(m)), default=0)
-    answered = max(
-        (n for n in range(asked) if messages[n].get("role") == "assistant"), default=0
-    )
-    return [m for m in messages[:answered] if not is_tool_images(m)] + messages[
-        answered:
-    ]
+    replies = (n for n in range(asked) if messages[n].get("role") == "assistant")
+    end = max(replies, default=0)
+    return [m for m in messages[:end] if not is_tool_images(m)] + messages[end:]
