@@ -3,10 +3,12 @@
 import pytest
 
 from harness.gateway import Gateway
-from harness.openwebui import NEWEST, Host
+from harness.openwebui import NEWEST, SYSTEM_DOCUMENTS, Host
 from harness.workloads import Workload
 
 ALL = ["0.9.1", "0.11.0", "0.11.4", NEWEST]
+# These run only the tests that name them.
+VARIANTS = ["0.11.4" + SYSTEM_DOCUMENTS, NEWEST + SYSTEM_DOCUMENTS]
 
 
 def pytest_collection_modifyitems(items):
@@ -21,14 +23,16 @@ def pytest_collection_modifyitems(items):
 
     def wanted(item):
         mark = item.get_closest_marker("on")
-        return not mark or version(item) in mark.args
+        return version(item) in mark.args if mark else version(item) not in VARIANTS
 
     items[:] = sorted(filter(wanted, items), key=version)
 
 
-@pytest.fixture(scope="session", params=ALL)
+@pytest.fixture(scope="session", params=ALL + VARIANTS)
 def started(request, cf):
-    with Gateway() as gateway, Host(request.param, gateway) as host:
+    version = request.param.removesuffix(SYSTEM_DOCUMENTS)
+    env = {"RAG_SYSTEM_CONTEXT": str(request.param in VARIANTS)}
+    with Gateway() as gateway, Host(version, gateway, **env) as host:
         yield host
 
 

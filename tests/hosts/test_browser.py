@@ -1,18 +1,24 @@
-"""The README's steps, in Chromium. SCREENSHOTS names a folder to keep the pictures in."""
+"""What people see, in Chromium. SCREENSHOTS names a folder to keep the pictures in."""
 
 import os
 import shutil
 from pathlib import Path
 
+import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from harness.openwebui import ADMIN, FUNCTION, NEWEST, Chat, Host
+from harness.openwebui import ADMIN, FUNCTION, NEWEST, Chat
 from harness.plugin import FILE
 from harness.record import sample
 from harness.workloads import play
 from openwebui_context_filter.cli.install import is_current
-from tests.chats import reply
+from tests.chats import reply, talk
 
+pytestmark = pytest.mark.on(NEWEST)
+
+LAPTOP = {"width": 1280, "height": 720}
+TALL = {"width": 1280, "height": 3600}
+PHONE = {"width": 375, "height": 740}
 QUIET = [
     "--disable-background-networking",
     "--disable-component-update",
@@ -23,8 +29,38 @@ QUIET.append("--host-resolver-rules=MAP * ~NOTFOUND , EXCLUDE 127.0.0.1")
 SUMMARY = (
     "Goal: find which services are unhealthy, from their logs, without restarting any of them "
     "during opening hours.\nDone: api-0 to api-5 were checked; each fails about one request in "
-    "four with 502.\nOpen: the cause of the 502s. <img src=x> ![x](/x.png) **plain**"
+    "four with 502.\nOpen: the cause of the 502s. <img src=x> ![x](/x.png) **plain**\n"
+    r"Rules in force: keep [draft] in C:\logs\[a] & my_file_name; $5 or $6; https://a.test {{user}}"
 )
+
+
+@pytest.fixture
+def page(bare_host):
+    """Signed in as the admin."""
+    settings = {"ui": {"showChangelog": False}}
+    bare_host.post("/api/v1/users/user/settings/update", settings)
+    expect.set_options(timeout=30_000)
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(
+            executable_path=shutil.which("chromium"), args=QUIET
+        )
+        clipboard = ["clipboard-read", "clipboard-write"]
+        page = browser.new_page(base_url=bare_host.url, permissions=clipboard)
+        page.set_default_timeout(30_000)
+        sign_in(page)
+        yield page
+
+
+@pytest.fixture
+def picture(page, request, tmp_path):
+    """Takes a screenshot. One more is taken when the test ends."""
+    folder = Path(os.environ.get("SCREENSHOTS", tmp_path))
+
+    def picture(name, **options):
+        page.screenshot(path=folder / f"{name}.png", animations="disabled", **options)
+
+    yield picture
+    picture(request.node.originalname)
 
 
 def sign_in(page):
@@ -32,7 +68,7 @@ def sign_in(page):
     page.locator("#email").fill(ADMIN["email"])
     page.locator("#password").fill(ADMIN["password"])
     page.keyboard.press("Enter")
-    page.get_by_role("button", name="Okay, Let's Go!").click()
+    page.locator("#chat-input").wait_for()
 
 
 def paste_and_switch_on(page):
@@ -55,7 +91,9 @@ def set_summary_model(page, picture):
     dialog = page.get_by_role("dialog")
     dialog.get_by_role("button", name="Default").first.click()
     dialog.locator("textarea").first.fill("summarizer")
+    page.set_viewport_size(TALL)
     picture("valves")
+    page.set_viewport_size(LAPTOP)
     with page.expect_response("**/valves/update"):
         dialog.get_by_role("button", name="Save").click()
 
@@ -69,54 +107,85 @@ def attach(page):
         page.get_by_role("button", name="Save & Update").click()
 
 
-def test_an_admin_pastes_the_file_and_sees_it_work(gateway, tmp_path):
-    folder = Path(os.environ.get("SCREENSHOTS", tmp_path))
-    tasks = {
-        f"ENABLE_{task}_GENERATION": "false" for task in ("TITLE", "TAGS", "FOLLOW_UP")
-    }
-    with Host(NEWEST, gateway, **tasks) as host, sync_playwright() as playwright:
-        host.set_model("assistant", "chat")
-        work = sample([f"api-{n}" for n in range(11)], 200)
-        work.turns = [
-            (question.partition(" ")[2], steps) for question, steps in work.turns
-        ]
-        play(host, work, chat := Chat(host, "assistant"))
-        browser = playwright.chromium.launch(
-            executable_path=shutil.which("chromium"), args=QUIET
-        )
-        clipboard = ["clipboard-read", "clipboard-write"]
-        page = browser.new_page(base_url=host.url, permissions=clipboard)
+def test_an_admin_pastes_the_file_and_sees_it_work(bare_host, gateway, page, picture):
+    host = bare_host
+    host.set_model("assistant", "chat", builtin_tools=True)
+    work = sample([f"api-{n}" for n in range(11)], 200)
+    work.turns = [(question.partition(" ")[2], steps) for question, steps in work.turns]
+    play(host, work, chat := Chat(host, "assistant"))
+    paste_and_switch_on(page)
+    assert is_current(host.get(FUNCTION))
+    set_summary_model(page, picture)
+    attach(page)
 
-        def picture(name):
-            page.screenshot(path=folder / f"{name}.png", animations="disabled")
+    answer = "All eleven fail in the same way, so look at the proxy in front of them."
+    gateway.faults.append(reply(SUMMARY))
+    gateway.script.append(reply(answer))
+    page.goto(f"/c/{chat.id}")
+    page.locator("#chat-input").fill("What do they have in common?")
+    page.keyboard.press("Enter")
+    expect(page.get_by_text(answer)).to_be_visible()
+    host.settle()
+    page.reload()
+    expect(page.get_by_text("6 turns summarized").first).to_be_visible()
+    picture("status", clip={"x": 190, "y": 135, "width": 950, "height": 415})
+    assert gateway.chats[-1].text.count("Goal: find") == 1
 
-        try:
-            sign_in(page)
-            paste_and_switch_on(page)
-            assert is_current(host.get(FUNCTION))
-            set_summary_model(page, picture)
-            attach(page)
 
-            gateway.faults.append(reply(SUMMARY))
-            gateway.script.append(
-                reply(
-                    "All eleven fail in the same way, so look at the proxy in front of them."
-                )
-            )
-            page.goto(f"/c/{chat.id}")
-            page.locator("#chat-input").fill("What do they have in common?")
-            page.keyboard.press("Enter")
-            status = page.get_by_text("6 turns summarized")
-            expect(status).to_be_visible(timeout=30_000)
-            expect(page.get_by_text("1 Source")).to_be_visible()
-            page.reload()
-            expect(status).to_be_visible(timeout=30_000)
-            page.get_by_text("1 Source").click()
-            picture("status")
-            page.get_by_text("Summary of the first 6 turns").click()
-            expect(page.get_by_role("dialog")).to_contain_text(
-                "<img src=x> ![x](/x.png) **plain**"
-            )
-        finally:
-            picture("last")
-        assert chat.send("And now?").text.count("Goal: find") == 1
+@pytest.mark.usefixtures("picture")
+def test_a_deleted_message_is_on_neither_the_chats_page_nor_the_shared_one(host, page):
+    chat = Chat(host, history=talk(12))
+    assert "SUMMARY-1 MARK-0000 MARK-0001 MARK-0002" in chat.send("Go on.").text
+    host.settle()
+    chat.delete(chat.id_of("MARK-0002"))
+    shared = host.post(f"/api/v1/chats/{chat.id}/share")["share_id"]
+    page.set_viewport_size(TALL)  # the page loads only the messages that are in sight
+    for path, source in {
+        f"/c/{chat.id}": f"/api/v1/chats/{chat.id}",
+        f"/s/{shared}": f"/api/v1/chats/share/{shared}",
+    }.items():
+        page.goto(path)
+        expect(page.get_by_text("7 turns summarized").first).to_be_visible()
+        expect(page.get_by_text("MARK-0001 question")).to_be_visible()
+        assert "MARK-0002" not in page.content()
+        # The page shows some of what it is given only after a click.
+        given = str(host.get(source))
+        assert "MARK-0003" in given
+        assert "MARK-0002" not in given
+
+
+def test_a_shown_summary_is_plain_text_on_each_branch_and_on_a_phone(
+    host, gateway, page, picture
+):
+    def read_summary(name):
+        page.get_by_text("1 Source").click()
+        page.get_by_text("Summary of the first 6 turns").click()
+        dialog = page.get_by_role("dialog")
+        for line in SUMMARY.splitlines():
+            expect(dialog).to_contain_text(line)
+        expect(dialog.locator("a, img")).to_have_count(0)
+        box = dialog.get_by_text("Goal: find").bounding_box()
+        assert box["x"] + box["width"] <= page.viewport_size["width"]
+        picture(name)
+
+    host.set_valves(summary_model="summarizer", show_summary=True)
+    gateway.faults.append(reply(SUMMARY))
+    gateway.script.extend([reply("First try."), reply("Second try.")])
+    chat = Chat(host, history=talk(11))
+    page.goto(f"/c/{chat.id}")
+    page.locator("#chat-input").fill("Go on.")
+    page.keyboard.press("Enter")
+    expect(page.get_by_text("1 Source")).to_be_visible()
+    page.get_by_label("Regenerate").last.click()
+    page.get_by_text("Try Again").click()
+    expect(page.get_by_text("Second try.")).to_be_visible()
+    host.settle()
+    page.reload()
+    expect(page.get_by_text("Second try.")).to_be_visible()
+    read_summary("summary")
+
+    page.set_viewport_size(PHONE)
+    page.reload()
+    page.get_by_label("Previous message").last.click()
+    expect(page.get_by_text("First try.")).to_be_visible()
+    read_summary("summary-on-a-phone")

@@ -4,34 +4,26 @@ import re
 import pytest
 
 from benchmarks.soak import crowd
-from harness.gateway import Raw
-from harness.openwebui import NEWEST, Chat, until
-from harness.provider import said
-from harness.record import PIXEL
-from harness.workloads import Workload, call, play, reading, source_code
+from harness.gateway import Pause, Raw
+from harness.openwebui import NEWEST, WITH_REQUEST_HOOK, Chat, until
+from harness.provider import said, tokens
+from harness.record import PIXEL, screenshot
+from harness.workloads import Workload, call, is_whole, play, reading, source_code
 from tests.chats import block, marks, reply, talk, user
 
-IN_LOOP = pytest.mark.on("0.11.4", NEWEST)
-
-
-def whole(figures):
-    return (
-        figures["answered"] == figures["remembered"] == figures["turns"]
-        and not figures["invalid"]
-    )
+IN_LOOP = pytest.mark.on(*WITH_REQUEST_HOOK)
 
 
 def test_a_steady_chat_remembers_every_turn_and_never_waits(host, gateway):
-    gateway.summarizer_seconds = 0.5
     work = reading([[3000, 500]] * 30)
     figures = play(host, work, chat := Chat(host))
-    assert whole(figures), figures
+    assert is_whole(figures), figures
     assert (figures["held"], figures["summaries"]) == (0, 4)
-    assert sum(message["role"] == "tool" for message in gateway.chats[-1].messages) == 2
-    (status,) = chat.statuses()
-    assert status.endswith("24 turns summarized")
-    saved = host.get(f"/api/v1/chats/{chat.id}")["chat"]["history"]["messages"].values()
-    assert sum(len(message.get("sources") or []) for message in saved) == 4
+    *old, _, _ = (said(m) for m in gateway.chats[-1].messages if m["role"] == "tool")
+    assert sum(map(tokens, old)) <= 3000 < sum(map(tokens, work.results[48:58]))
+    assert "24 turns summarized" in chat.statuses()[-1]
+    saved = chat.saved().values()
+    assert not [message for message in saved if message.get("sources")]
     assert json.dumps(work.results[0])[1:-1] in json.dumps(list(saved))
     assert "tools_run" not in json.dumps([m["content"] for m in saved])
 
@@ -41,16 +33,15 @@ def test_a_settled_host_has_stored_the_summary_that_was_due(host, gateway):
     chat = Chat(host, history=talk(10))
     chat.start("Go on.")
     host.settle()
-    assert [turns for turns, _ in host.rows(chat)] == [6]
+    assert host.covered(chat) == [6]
 
 
 def test_a_summary_that_one_long_answer_makes_due_is_ready_too(host, gateway):
-    gateway.summarizer_seconds = 0.5
     host.set_valves(summary_model="summarizer", token_budget=3000, freeze_turns=1)
     work = reading([[500]] * 4)
     work.ask("At length.").use(("read_file", {}, "r")).say("word " * 2000)
     figures = play(host, work.ask("Thanks.").say("Welcome."))
-    assert whole(figures), figures
+    assert is_whole(figures), figures
     assert (figures["held"], figures["summaries"]) == (0, 1)
 
 
@@ -58,7 +49,7 @@ def test_old_blocks_are_stripped_and_the_trim_stands_in_for_a_summary(host):
     host.set_valves()
     history = [*talk(24), user("q"), reply(f"a\n{block('secret', path='p')}\nb")]
     request = Chat(host, history=history).send("Go on.")
-    assert marks(request.messages) == list(range(10, 24))
+    assert request.remembered == list(range(10, 24))
     assert "read_file(p)" in said(request.messages[-3])
     assert request.messages[-2] == reply("a\n\nb")
     assert not request.refusal
@@ -110,15 +101,15 @@ def test_each_upload_keeps_its_own_tag_when_turns_are_dropped(host, gateway, val
 
 @pytest.mark.parametrize("ending", ["error", "cancel"])
 def test_the_next_summary_is_made_however_the_reply_ends(host, gateway, ending):
-    gateway.script.append(
-        Raw(500, {"error": {"message": "down"}}, delay=3 * (ending == "cancel"))
-    )
     chat = Chat(host, history=talk(10))
-    chat.start("Go on.")
-    if ending == "cancel":
-        until(lambda: gateway.chats)
-        host.post(f"/api/tasks/stop/{chat.tasks()[0]}")
-    assert until(lambda: host.rows(chat), 10)[0][0] == 6
+    with Pause(Raw(500, {"error": {"message": "down"}})) as pause:
+        gateway.script.append(pause)
+        chat.start("Go on.")
+        pause.wait()
+        if ending == "cancel":
+            chat.stop()
+    host.settle()
+    assert host.covered(chat) == [6]
 
 
 @pytest.mark.parametrize("caller", [{}, {"chat_id": "local:s", "id": "m"}])
@@ -132,7 +123,8 @@ def test_api_callers_and_temporary_chats_are_summarized_in_memory(
         )
 
     ask(10)
-    until(lambda: gateway.summaries, 10)
+    host.settle()
+    assert gateway.summaries
     ask(11)
     assert "SUMMARY-1" in gateway.chats[-1].text
     assert "tools" not in gateway.chats[-1].body
@@ -153,7 +145,7 @@ def test_a_summary_survives_a_kill_and_a_deleted_chats_does_not(host, gateway):
     host.start()
     assert "SUMMARY-1" in kept.send("Go on.").text
     assert len(gateway.summaries) == 2
-    until(lambda: not host.rows(deleted), 10)
+    until(lambda: not host.rows(deleted))
 
 
 def test_claude_gets_its_cache_marks(host):
@@ -177,7 +169,7 @@ def test_a_workspace_models_own_prompt_is_counted(host, gateway):
     host.set_model("wordy", "chat", system="word " * 7000)
     work = reading([[2000] * 2] * 2)
     figures = play(host, work, Chat(host, "wordy", talk(10, 1000, 100)))
-    assert whole(figures), figures
+    assert is_whole(figures), figures
     assert said(gateway.chats[-1].messages[0]).startswith("word word")
 
 
@@ -208,7 +200,7 @@ def test_no_turn_overflows(host, gateway, window):
         "Written."
     )
     figures = play(host, work.ask("Thanks.").say("Welcome."))
-    assert whole(figures), figures
+    assert is_whole(figures), figures
     assert said(gateway.chats[80].messages[-1]).endswith(work.results[79])
 
 
@@ -234,7 +226,7 @@ def test_a_model_gets_back_facts_from_stripped_and_cut_results(host, gateway):
 
     work.step(reply("", *searches)).step(by_ref).say("Found.")
     work.ask("Again.").step(reply("", *searches)).say("Found.")
-    assert whole(play(host, work))
+    assert is_whole(play(host, work))
     asked, cut, searched, paged, asked_again, searched_again = gateway.chats
     assert not [fact for fact in facts.values() if fact in cut.text + asked_again.text]
     for request in (searched, searched_again):
@@ -253,12 +245,13 @@ def test_a_model_gets_back_facts_from_stripped_and_cut_results(host, gateway):
 def test_a_turn_of_many_screenshots_still_shows_the_newest(host, gateway):
     host.set_valves(context_window=16_000)
     work = Workload().ask("Browse.")
-    for _ in range(12):
-        work.use(("screenshot", {}, PIXEL))
-    assert whole(play(host, work.say("Seen.")))
-    shown = [json.dumps(r.body).count('"type": "image_url"') for r in gateway.chats]
-    assert shown[:4] == [0, 1, 2, 3]
-    assert 0 < min(shown[4:]) <= max(shown) < 9
+    for shade in range(12):
+        work.use(("screenshot", {}, screenshot(shade)))
+    assert is_whole(play(host, work.say("Seen.")))
+    shown = [request.pictures for request in gateway.chats[1:]]
+    assert list(map(len, shown[:3])) == [1, 2, 3]
+    assert max(map(len, shown)) < 12
+    assert [pictures[-1] for pictures in shown] == work.results
 
 
 @IN_LOOP
@@ -276,36 +269,28 @@ def test_a_continued_reply_fits(host, gateway):
 @IN_LOOP
 @pytest.mark.parametrize("tool", ["read_file", "recall_context"])
 def test_a_reply_resumed_after_approval_fits_and_has_recall(host, gateway, tool):
-    huge = "MARK-0002 question\n" + source_code(0, 2_000_000)
+    huge = "answer 2 word\n" + source_code(0, 2_000_000)
     host.set_tools(Workload().ask("").use(("read_file", {}, huge)))
-    gateway.script.append(reply("", call(tool, {"n": 0, "query": "MARK-0002"}, "c")))
+    gateway.script.append(reply("", call(tool, {"n": 0, "query": "answer 2"}, "c")))
     chat = Chat(host, history=talk(11))
     chat.send("Go on.", params={"tool_approval_mode": "ask"})
     assert len(gateway.chats) == 1
-    host.post(
-        f"/api/v1/chats/{chat.id}/messages/{chat.tip}/resolve",
-        {"call_id": "c", "action": "approve"},
-    )
-    chat.wait()
+    chat.resolve("c", "approve")
     _, resumed = gateway.chats
     assert (resumed.overflow, resumed.refusal) == (False, None)
     assert (resumed.text.count("SUMMARY-1"), resumed.messages.count(talk(11)[-1])) == (
         1,
         1,
     )
-    assert "MARK-0002 question" in said(resumed.messages[-1])
+    assert "answer 2 word" in said(resumed.messages[-1])
 
 
 @IN_LOOP
 def test_it_works_beside_the_hosts_own_compaction(host, gateway):
-    config = host.get("/api/v1/chats/config")
     on = {"ENABLE_CONTEXT_COMPACTION": True, "CONTEXT_COMPACTION_MODEL": "summarizer"}
     on["CONTEXT_COMPACTION_TOKEN_THRESHOLD"] = 30_000
-    host.post("/api/v1/chats/config", config | on)
-    try:
+    with host.configured("/api/v1/chats/config", **on):
         figures = play(host, reading([[60_000] * 3] * 3 + [[30_000] * 30, [2000]]))
-    finally:
-        host.post("/api/v1/chats/config", config)
     assert (figures["answered"], figures["invalid"]) == (5, 0)
     assert any("[CONVERSATION SUMMARY]" in request.text for request in gateway.chats)
 

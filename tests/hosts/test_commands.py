@@ -111,6 +111,18 @@ def test_doctor_fails_install_succeeds_twice_and_doctor_passes(
     }
 
 
+@pytest.mark.on("0.9.1", "0.11.0", NEWEST)
+def test_doctor_names_the_route_of_a_pipe_and_of_same(bare_host, gateway, command):
+    bare_host.add_pipe()
+    command(bare_host, "install", "--model", "chat")
+    for summary_model, route in {"piped": "pipe", "same": "chat_completions"}.items():
+        bare_host.set_valves(summary_model=summary_model)
+        report = command(bare_host, "doctor")
+        assert report.returncode == 0, report.stdout
+        assert f"answered over {route}" in report.stdout
+    assert [call.body["model"] for call in gateway.summaries] == ["piped", "chat"]
+
+
 def test_an_upgrade_keeps_the_valves_and_all_of_a_models_settings(bare_host, command):
     host = bare_host
     host.add_function(FILE.read_text(encoding="utf-8") + "\nOLD = 1\n")
@@ -190,10 +202,8 @@ def test_doctor_shows_a_models_settings_and_an_unknown_summarizer(host, command)
 def test_doctor_names_bad_valves_and_rivals(host, command):
     host.set_valves(model_windows="chat")
     host.add_function("class Filter:\n    pass\n", "context_compression")
-    config = host.get("/api/v1/chats/config")
-    host.post("/api/v1/chats/config", config | {"ENABLE_CONTEXT_COMPACTION": True})
-    found = failures(command(host, "doctor", "--json"))
-    host.post("/api/v1/chats/config", config)
+    with host.configured("/api/v1/chats/config", ENABLE_CONTEXT_COMPACTION=True):
+        found = failures(command(host, "doctor", "--json"))
     assert "model_windows line 1" in found["valves"]
     assert (
         found["alone"]
@@ -201,6 +211,7 @@ def test_doctor_names_bad_valves_and_rivals(host, command):
     )
 
 
+@pytest.mark.on("0.9.1", NEWEST)
 def test_doctor_names_a_dead_proxy_in_the_hosts_environment(host, gateway, command):
     # The host reaches its own connection as 127.0.0.1, which is exempt from the proxy.
     env = {"http_proxy": f"http://127.0.0.1:{free_port()}", "no_proxy": "127.0.0.1"}
