@@ -59,7 +59,7 @@ def as_event(piece: Any) -> str:
     return json.dumps(piece, default=str)
 
 
-def decoded(chunks: Iterable[bytes]) -> str:
+def joined_chunks(chunks: Iterable[bytes]) -> str:
     """They may be cut anywhere, even inside a letter, or be lines without their ends."""
     data = b"".join(b"\n" * chunk.startswith(b"data:") + chunk for chunk in chunks)
     text = data.decode(errors="replace")
@@ -71,7 +71,7 @@ def as_wire(pieces: list[Any]) -> str:
     a finish reason or without, so a whole and empty message closes it."""
     lines: list[str] = []
     for are_bytes, run in groupby(pieces, lambda p: isinstance(p, bytes)):
-        lines += [decoded(run)] if are_bytes else map(as_event, run)
+        lines += [joined_chunks(run)] if are_bytes else map(as_event, run)
     return "\n".join([*lines, as_event("")])
 
 
