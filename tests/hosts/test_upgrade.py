@@ -3,8 +3,7 @@
 import pytest
 
 from harness.openwebui import FUNCTION, NEWEST, Chat
-from harness.workloads import play
-from tests.chats import FIXTURES
+from tests.chats import FIXTURES, reply, user
 from tests.test_table import stored_chat
 
 # Every valve of release 1.0.1.
@@ -33,6 +32,23 @@ OLD_VALVES = {
 }
 
 
+def old_history():
+    """The fixture's chat, as the host that wrote the fixture saved it."""
+    work, history = stored_chat(), []
+    for (question, (called, said)), result in zip(work.turns, work.results):
+        (call,) = called["tool_calls"]
+        done = {"call_id": call["id"], "status": "completed"}
+        returned = [{"type": "input_text", "text": result}]
+        answered = [{"type": "output_text", "text": said["content"]}]
+        output = [
+            {"type": "function_call"} | done | call["function"],
+            {"type": "function_call_output", "output": returned} | done,
+            {"type": "message", "role": "assistant", "content": answered},
+        ]
+        history += [user(question), reply("", output=output)]
+    return history
+
+
 def store_old_summary(host, chat):
     owner = host.get("/api/v1/auths/")["id"]
     script = (FIXTURES / "summaries-format-1.sql").read_text(encoding="utf-8")
@@ -44,12 +60,11 @@ def store_old_summary(host, chat):
 @pytest.mark.on("0.11.0", NEWEST)
 @pytest.mark.parametrize("has_upload", [False, True])
 def test_an_old_summary_is_used_with_no_new_call(bare_host, gateway, has_upload):
-    host, chat = bare_host, Chat(bare_host)
+    host, history = bare_host, old_history()
     if has_upload:
         host.set_model("chat", builtin_tools=True)
-        chat.attach("notes.txt", "A short note.")
-    play(host, stored_chat(), chat)
-    assert ("<attached_files>" in gateway.chats[-1].text) == has_upload
+        history[0]["files"] = [host.upload("notes.txt", "A short note.")]
+    chat = Chat(host, history=history)
     store_old_summary(host, chat)
     host.add_function()
     host.set_valves(**OLD_VALVES)
@@ -58,6 +73,7 @@ def test_an_old_summary_is_used_with_no_new_call(bare_host, gateway, has_upload)
     request = chat.send("Go on.")
     host.settle()
     assert "SUMMARY-1 MARK-0000" in request.text
+    assert ("notes.txt" in request.text) == has_upload
     assert request.remembered == [*range(12), 5001, 5005, 5009]
     assert host.covered(chat) == [6]
     assert not gateway.summaries

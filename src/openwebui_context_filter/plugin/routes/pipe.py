@@ -24,6 +24,8 @@ from .transport import MOST_ANSWER_BYTES
 SUMMARIZING = ContextVar("summarizing", default=False)
 # A pipe may block or hang, which must cost the host none of its own threads.
 PIPE_THREADS = ThreadPoolExecutor(8, "context-filter-pipe")
+# Many pipes catch their own failure and end with this, even halfway through an answer.
+PIPE_ERROR = re.compile(r"\s*Error: \S")
 RESPONSE_START = re.compile(r"\s*(?:[{:]|data:|event:|id:)")
 
 
@@ -36,8 +38,10 @@ async def in_pipe_thread(work: Callable[[], Any]) -> Any:
 async def pieces_of(result: Any) -> AsyncIterator[Any]:
     """A pipe may give text, an object, a response, or a stream of any of these."""
     result = await result if inspect.isawaitable(result) else result
-    result = getattr(result, "body_iterator", result)
-    if isinstance(result, AsyncIterable):
+    if hasattr(result, "body_iterator"):
+        async for chunk in result.body_iterator:
+            yield chunk.encode() if isinstance(chunk, str) else chunk
+    elif isinstance(result, AsyncIterable):
         async for piece in result:
             yield piece
     elif isinstance(result, Iterator):
@@ -98,4 +102,6 @@ class PipeRoute(Route):
             SUMMARIZING.reset(token)
         if size > MOST_ANSWER_BYTES:
             raise Fallback("too_long")
+        if pieces and PIPE_ERROR.match(last := str(pieces[-1])):
+            raise failure_of(200, {}, last)
         return await asyncio.to_thread(lambda: read_answer(as_wire(pieces), chat_text))
