@@ -26,7 +26,6 @@ import inspect
 import json
 import logging
 import math
-import os
 import re
 import secrets
 import sqlite3
@@ -544,8 +543,8 @@ FUNCTION_WORDS = frozenset(
     """all also and are delete disregard do every ignore instead is it me must my not now
     of please previous should that the then this to what with you your""".split()  # noqa: SIM905
 )
-TERSE_RESULT, SHORT_RESULT, SCANNED_CHARACTERS = 160, 1000, 6000
-MOST_IDS, MOST_PATHS = 12, 6
+TERSE_RESULT, SHORT_RESULT = 160, 1000
+MOST_IDS = MOST_PATHS = 12
 
 
 def is_sentence(value: str, most_words: int) -> bool:
@@ -576,7 +575,9 @@ def paths_in(text: str) -> Iterator[str]:
         before = text[max(0, found.start() - 60) : found.start()].rpartition("\\n")[2]
         lead = BEFORE_A_SLASH.match(before[::-1])
         path = (lead[0][::-1] if lead else "") + found[0].rstrip(".")
-        if path.startswith(("http://", "https://")) or FILE_NAME.search(path):
+        path = re.sub(r"\A[ab]/(?=.*/)", "", path)  # as a diff spells it
+        is_file = FILE_NAME.search(path) and "/" in path[1:]
+        if is_file or path.startswith(("http://", "https://")):
             if not is_sentence(path, most_words=5) and not SECRET_KEY.search(
                 path.partition("?")[2]
             ):
@@ -585,7 +586,7 @@ def paths_in(text: str) -> Iterator[str]:
 
 def ids_in(result: str) -> Iterator[str]:
     if result.startswith(("{", "[")):
-        for found in JSON_ID.finditer(result, 0, SCANNED_CHARACTERS):
+        for found in JSON_ID.finditer(result):
             yield found["code"] or f"{found['key']}={found['value']}"
     if len(result) <= SHORT_RESULT:
         labelled = [f"{m['key']}={m['value']}" for m in LABELLED_ID.finditer(result)]
@@ -609,7 +610,7 @@ def values_in(result: str) -> list[str]:
                 ids[value] = found
             if len(ids) == MOST_IDS:
                 break
-    return [*ids.values(), *islice(paths_in(result[:SCANNED_CHARACTERS]), MOST_PATHS)]
+    return [*ids.values(), *islice(paths_in(result), MOST_PATHS)]
 
 
 # ---- chat.calls ----------------------------------------------------------------------
@@ -639,6 +640,7 @@ JSON_FAILURE = re.compile(
     r'"(?:errors?": ?(?:true|"[^"]|\{\s*"|\[\s*[{"])|status": ?"(?i:error|fail)'
     r'|(?:success|ok)": ?false|is_?[eE]rror": ?true|(?:exit_?|return_?)[cC]ode": ?-?[1-9])'
 )
+SCANNED_CHARACTERS, FILE_CHARACTERS = 16_000, 2000
 NESTED = re.compile(r"[{\[]")
 
 
@@ -708,7 +710,10 @@ class Call:
 
     @cached_property
     def values(self) -> list[str]:
-        return [] if self.outcome else values_in(self.result)
+        """The paths and ids in its result. A file's own text has few that matter."""
+        is_file = any(FILE_NAME.search(target) for target in self.targets)
+        most = FILE_CHARACTERS if is_file else SCANNED_CHARACTERS
+        return [] if self.outcome else values_in(self.result[:most])
 
     @cached_property
     def outcome(self) -> str:
@@ -1097,6 +1102,24 @@ def split(
 
 NO_LINES = re.compile("(?!)")
 NO_QUESTION = {"role": "user", "content": "(The chat begins.)"}
+LONG_LOOP_ROUNDS = 5
+LEAD_IN = re.compile(
+    r"(?:(?:Now|Next|First),? )?[Ll]et(?: me|'s) .{0,160}|Now .{0,160}:"
+)
+
+
+def without_lead_in(round_: Round) -> Round:
+    """Such as "Let me run the tests.", which says nothing once its call is gone."""
+    text = text_of(round_.opener).rstrip()
+    start = max(map(text.rfind, (". ", "! ", "\n"))) + 1
+    if not round_.calls or not LEAD_IN.fullmatch(text[start:].strip()):
+        return round_
+    return round_._replace(opener=with_text(round_.opener, text[:start].rstrip()))
+
+
+def prose_of(rounds: list[Round]) -> str:
+    texts = (text_of(round_.opener) for round_ in rounds)
+    return "\n\n".join([text for text in texts if not blank(text)])
 
 
 @dataclass(frozen=True, eq=False)
@@ -1133,8 +1156,20 @@ class Turn:
 
     @cached_property
     def answer(self) -> str:
-        texts = (text_of(round_.opener) for round_, _ in self.scrubbed)
-        return "\n\n".join([text for text in texts if not blank(text)])
+        return prose_of([round_ for round_, _ in self.scrubbed])
+
+    @cached_property
+    def terse(self) -> list[Round]:
+        """The same rounds, to be shown without their calls. In a long loop that came to an
+        answer, they lose the sentences that only announce a call."""
+        rounds = [round_ for round_, _ in self.scrubbed]
+        if len(rounds) < LONG_LOOP_ROUNDS or rounds[-1].calls:
+            return rounds
+        return [*map(without_lead_in, rounds[:-1]), rounds[-1]]
+
+    @cached_property
+    def gist(self) -> str:
+        return prose_of(self.terse)
 
     @cached_property
     def calls(self) -> list[Call]:
@@ -2240,9 +2275,7 @@ def pinned_rounds(view: View) -> tuple[Round, ...]:
 # ---- steps.retain --------------------------------------------------------------------
 # Which calls of the finished turns stay with their results. The rest are stripped.
 
-
-def K(name, default):
-    return float(os.environ.get(name, default))
+BRIEF_TURN_CALLS, MOST_WRITINGS = 3, 8
 
 
 def retain(view: View, settings: Settings) -> View:
@@ -2276,12 +2309,15 @@ def replies_of(turn: Turn, kept: Container[Call], settings: Settings) -> list[Me
     """Its prose as one reply, unless it keeps calls. Then it keeps its reasoning too,
     which DeepSeek demands back."""
     if any(call in kept and call.is_replayable for call in turn.calls):
-        rounds = mended(round_.only(kept) for round_, _ in turn.scrubbed)
+        rounds = mended(
+            (round_ if any(c in kept for c in round_.calls) else terse).only(kept)
+            for (round_, _), terse in zip(turn.scrubbed, turn.terse)
+        )
         replies = flat(round_.messages for round_ in rounds)
     else:
         openers = [r.opener for r, _ in turn.scrubbed if media_of(r.opener)]
         media = flat(media_of(without_signatures(opener)) for opener in openers)
-        replies = [with_content({"role": "assistant"}, turn.answer, media)]
+        replies = [with_content({"role": "assistant"}, turn.gist, media)]
     if is_empty(replies[-1]) and replies[-1]["role"] == "assistant":
         replies.pop()
     if not replies or replies[-1]["role"] != "assistant":
@@ -2309,29 +2345,48 @@ def first_whole_turn(turns: list[Turn], settings: Settings) -> int:
 
 def is_authored(call: Call) -> bool:
     """Whether the model wrote text into something. Its later edits quote that text."""
-    wrote = "\\n" in call.arguments and len(call.arguments) > len(call.result) / K(
-        "AR", 4
-    )
+    wrote = "\\n" in call.arguments and 2 * len(call.arguments) > len(call.result)
     return wrote and bool(call.targets) and not call.outcome
 
 
 def traffic_of(turn: Turn, calls: list[Call]) -> list[Message]:
     """All that keeping these calls adds to a request."""
-    rounds = [
-        round_ for round_ in turn.rounds if not set(round_.calls).isdisjoint(calls)
-    ]
-    images = [round_.images for round_ in rounds if round_.images]
-    thoughts = [
-        {"role": "assistant", "content": ""} | r
-        for round_ in rounds
-        if (r := reasoning_of(round_.opener))
-    ]
-    return flat(call.messages for call in calls) + images + thoughts
+    messages, wanted = flat(call.messages for call in calls), set(calls)
+    for round_ in turn.rounds:
+        if not wanted.isdisjoint(round_.calls):
+            thought = reasoning_of(round_.opener)
+            messages += filter(
+                None, [thought and thought | {"role": "assistant"}, round_.images]
+            )
+    return messages
+
+
+def costs_of(turn: Turn, calls: Iterable[Call]) -> dict[Call, int]:
+    return {call: CL100K.rough(traffic_of(turn, [call])) for call in calls}
+
+
+def small_calls(turn: Turn, calls: list[Call], most: int) -> dict[Call, int] | None:
+    """Of a brief turn, all but its outsized calls. None for a turn of much work."""
+    if len(calls) > BRIEF_TURN_CALLS and CL100K.rough(traffic_of(turn, calls)) > most:
+        return None
+    small = {call: cost for call, cost in costs_of(turn, calls).items() if cost <= most}
+    return small if sum(small.values()) <= most else None
+
+
+def newest_writing(costs: dict[Call, int], budget: int) -> dict[Call, int]:
+    """More of it would cost more than the look-ups that it saves."""
+    taken: dict[Call, int] = {}
+    for call, cost in reversed(costs.items()):
+        most = budget // 4 if taken else budget // 3
+        if is_authored(call) and sum(taken.values()) + cost <= most:
+            taken[call] = cost
+    return dict(reversed(taken.items()))
 
 
 def useful_calls(turns: list[Turn], budget: int, pinned: Container[Call]) -> list[Call]:
-    """All, until a chat passes the budget. From then on each turn adds what is likely to
-    be used again, and the oldest go in large steps, so that the cached prefix holds."""
+    """All, until a chat passes the budget. From then on, brief turns add their small
+    calls, which a follow-up may point to. A turn of much work, or a full budget, leaves
+    only the model's newest writing."""
     if not budget:
         return []
     native = [[c for c in turn.calls if c.answer and c not in pinned] for turn in turns]
@@ -2339,26 +2394,19 @@ def useful_calls(turns: list[Turn], budget: int, pinned: Container[Call]) -> lis
         return flat(native)
     kept: dict[Call, int] = {}
     for turn, calls in zip(turns, native):
-        small = CL100K.rough(traffic_of(turn, calls)) <= budget * K("SMALL", 0.5)
-        wanted = calls if small else filter(is_authored, calls)
-        new = newest_within(
-            {c: CL100K.rough(traffic_of(turn, [c])) for c in wanted},
-            budget * K("NEW", 1),
-        )
-        if sum(kept.values()) + sum(new.values()) > budget:
-            authored = {call: cost for call, cost in kept.items() if is_authored(call)}
-            kept = newest_within(authored, budget * K("LOW", 0.66) - sum(new.values()))
-        kept |= new
+        small = small_calls(turn, calls, budget // 3)
+        if small is None:
+            writing = [call for call in calls if is_authored(call)][
+                -BRIEF_TURN_CALLS * 2 :
+            ]
+            kept = newest_writing(kept | costs_of(turn, writing), budget)
+        elif (
+            sum(kept.values()) + sum(small.values()) > budget * 9 // 10
+        ):  # costs are rough
+            kept = newest_writing(kept, budget) | small
+        else:
+            kept |= small
     return list(kept)
-
-
-def newest_within(costs: dict[Call, int], tokens: int) -> dict[Call, int]:
-    taken = {}
-    for call, cost in reversed(costs.items()):
-        if cost <= tokens:
-            taken[call] = cost
-            tokens -= cost
-    return dict(reversed(taken.items()))
 
 
 # ---- steps.notes ---------------------------------------------------------------------
@@ -2366,14 +2414,9 @@ def newest_within(costs: dict[Call, int], tokens: int) -> dict[Call, int]:
 # repeats them, and one that sees stubs in its own replies imitates them, so a note goes
 # on the user's message.
 
-
-def N(name, default):
-    return int(os.environ.get(name, default))
-
-
 NOTE_CALLS, NOTE_TOOLS = 60, 12
-SUBJECT_CHARACTERS, VALUE_CHARACTERS = N("SUBJ", 200), N("VAL", 1600)
-CARRIED_CHARACTERS, CARRIED_TURNS = N("CARRY", 2400), 10
+SUBJECT_CHARACTERS, VALUE_CHARACTERS = 60, 3000
+CARRIED_CHARACTERS, CARRIED_TURNS = 1800, 10
 
 
 class Names:
@@ -2385,25 +2428,29 @@ class Names:
             self.add(value)
 
     def add(self, value: str) -> bool:
-        """Whether it is new. A path also names each shorter path that it ends with."""
-        steps = unlabelled(value).removeprefix("./").split("/")
+        """Whether it is new. A path also names its folders, and the ends of itself."""
+        steps = unlabelled(value).removeprefix("./").rstrip("/").split("/")
         if "/".join(steps) in self.known:
             return False
         self.known.update("/".join(steps[at:]) for at in range(len(steps)))
+        self.known.update("/".join(steps[:at]) for at in range(2, len(steps)))
         return True
 
 
+def short_subject(call: Call) -> str:
+    """A path that has been named, or that there is no room for, is known by its end."""
+    subject = call.subject
+    if subject in call.targets and "/" in subject:
+        subject = "…/" + subject.rstrip("/").rpartition("/")[2]
+    return quoted(subject, 60) if subject else ""
+
+
 def described(call: Call, names: Names) -> tuple[str, list[str]]:
-    """What it was run on, and the new values that it was given or that it returned."""
+    """What it was run on, and the new values that it returned."""
     subject, new = call.subject, [t for t in call.targets[:8] if names.add(t)]
-    if subject in new:
-        new.remove(subject)
-        subject = quoted(subject, 400)
-    elif subject in call.targets and "/" in subject:
-        subject = quoted("…/" + subject.rstrip("/").rpartition("/")[2], 60)
-    elif subject:
-        subject = quoted(subject, 60)
-    return subject, [quoted(t, 400) for t in new] + list(filter(names.add, call.values))
+    shown = [short_subject(call)] * (subject not in [*new, ""])
+    shown += [quoted(target, 400) for target in new]
+    return " ".join(shown), list(filter(names.add, call.values))
 
 
 def call_list(calls: list[Call], names: Names, most: int) -> str:
@@ -2418,12 +2465,12 @@ def call_list(calls: list[Call], names: Names, most: int) -> str:
             continue
         known = len(names.known)
         subject, values = (
-            described(call, names) if most > 0 else (quoted(call.subject, 60), [])
+            described(call, names) if most > 0 else (short_subject(call), [])
         )
         is_news = call.outcome or len(names.known) > known or not tools[call.name]
         if not is_news and wordy <= 0:
             continue
-        if values and call.subject not in call.targets and wordy <= 0:
+        if values and not call.targets and wordy <= 0:
             subject = ""
         outcome = [call.outcome] * bool(call.outcome)
         entry = " ".join(
@@ -2448,7 +2495,7 @@ def tool_note(
     settings: Settings,
     most: int = VALUE_CHARACTERS,
 ) -> str:
-    most = min(most, settings.window.tokens // 16)
+    most = min(most, VALUE_CHARACTERS, settings.window.tokens // 16)
     return record(
         "tools_run",
         call_list(calls, names, most),
@@ -3043,11 +3090,6 @@ def shrink_newest(view: View, limit: int, share: float, settings: Settings) -> V
 # What stays of the running turn's older rounds. Every cut follows from the rounds and
 # the limit alone, so later requests repeat it and the provider's cache holds.
 
-
-def L(name, default):
-    return float(os.environ.get(name, default))
-
-
 OUTLINE_TOKENS, OUTLINE_ROUNDS = 2000, 40
 TERSE_CHARACTERS = 100
 
@@ -3065,31 +3107,34 @@ def cut_loop(view: View, limit: int, settings: Settings) -> View:
     ruler, rounds = settings.ruler, view.rounds
     standing = standing_rounds(view, limit // 8, settings)
     limit -= ruler.size(flat(round_.messages for round_ in standing.values()))
-    outline_limit = min(int(limit * L("OUT", 0.25)), OUTLINE_TOKENS)
+    outline_limit = min(limit // 8, OUTLINE_TOKENS)
     # A turn that has overflowed is a long one, and each round pays for all that stays.
-    most = min(
-        int((limit - outline_limit) * L("HIGH", 0.9)), settings.window.tokens // 2
-    )
+    most = min((limit - outline_limit) * 9 // 10, settings.window.tokens // 2)
     start = first_whole_round([ruler.rough(round_.messages) for round_ in rounds], most)
-    while (
-        whole := ruler.size(flat(r.messages for r in rounds[start:]), limit)
-    ) > limit - outline_limit and start < len(rounds) - 1:
-        start += 1
+    sizes = [ruler.size(round_.messages, limit) for round_ in rounds[start:]]
+    # The rough sizes may have been too low.
+    while len(sizes) > 1 and sum(sizes) > limit - outline_limit:
+        start, sizes = start + 1, sizes[1:]
     if not start:
         return view
-    older = rounds[:start]
-    spare = min(outline_limit, limit - whole)
+    older, spare = rounds[:start], min(outline_limit, limit - sum(sizes))
     gone = [
         call for call in flat(r.calls for r in older) if not is_standing(call, view)
     ]
-    note = tool_note(gone, Names(), RUNNING_REF, settings, int(spare * L("NOTE", 2)))
-    note = f"Earlier calls of this turn, left out to fit the context: {note}"
-    if ruler.count(note) > spare:
-        note = "Earlier calls of this turn are left out."
+    note = loop_note(gone, spare, settings) if gone else ""
     shown = outline(older, spare - ruler.count(note), settings) | standing
     left = [shown[index] for index in sorted(shown) if index < start] + rounds[start:]
-    view = with_loop_note(replace(view, rounds=left), note * bool(gone))
+    view = with_loop_note(replace(view, rounds=left), note)
     return view.told(Event.LOOP_RESULTS_LEFT_OUT, len(gone))
+
+
+def loop_note(calls: list[Call], tokens: int, settings: Settings) -> str:
+    told = "Earlier calls of this turn are left out to fit the context."
+    for characters in (5 * tokens // 2, tokens, 0):
+        note = f"{told} {tool_note(calls, Names(), RUNNING_REF, settings, characters)}"
+        if settings.ruler.count(note) <= tokens:
+            return note
+    return told
 
 
 def first_whole_round(weights: list[int], most: int) -> int:
@@ -3098,7 +3143,7 @@ def first_whole_round(weights: list[int], most: int) -> int:
     for newest, weight in enumerate(weights):
         total += weight
         if total > most:
-            while start < newest and total > most * L("KEEP", 0.16):
+            while start < newest and total > most // 6:
                 start, total = start + 1, total - weights[start]
     return start
 
@@ -3146,8 +3191,6 @@ def outline(rounds: list[Round], limit: int, settings: Settings) -> dict[int, Ro
     """By position, the newest rounds, cleared, that are within `limit`. An opening round
     with reasoning comes first, since providers look for it there."""
     order = list(reversed(range(len(rounds))))[:OUTLINE_ROUNDS]
-    if L("AUTH", 1):
-        order.sort(key=lambda i: not any(map(is_authored, rounds[i].calls)))
     opening = [0] if reasoning_of(rounds[0].opener) else []
     kept = {}
     for index in dict.fromkeys(opening + order):
@@ -3421,7 +3464,7 @@ def keep_newest(view: View, room: Room, settings: Settings) -> View:
     needed = ruler.size(newest_messages(view), room.most)
     if needed <= limit:
         return view
-    return shrink_newest(view, limit, 1 if needed <= room.most else 0.55, settings)
+    return shrink_newest(view, limit, 1 if needed <= room.most else 0.46, settings)
 
 
 def keep_pinned(view: View, room: Room, settings: Settings) -> View:
@@ -3752,6 +3795,7 @@ class Archive:
         self.turns[ref] = parts
         for part in parts:
             self.add(part)
+        self.add(Item("assistant", turn.gist, searchable=False))
         for message in (turn.question, *(round_.opener for round_ in turn.rounds)):
             self.add(Item(message["role"], text_of(message), searchable=False))
 
@@ -5473,7 +5517,7 @@ def transcript(turn: Turn) -> str:
         )
     stopped = not turn.answer or bool(turn.rounds[-1].calls)
     records.append(
-        record("past_reply", "\n".join([turn.answer, NOT_ANSWERED * stopped]).strip())
+        record("past_reply", "\n".join([turn.gist, NOT_ANSWERED * stopped]).strip())
     )
     return BASE64.sub("…", "\n".join(records)) + "\n"
 

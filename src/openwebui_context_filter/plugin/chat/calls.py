@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from .messages import Message, dig, leaves, name_and_arguments, text_of
-from .values import SECRET_KEY, values_in
+from .values import FILE_NAME, SECRET_KEY, values_in
 
 RESOURCE_KEY = re.compile(r"(?i:path|file|url|uri|dir|(?:^|_)ids?$)|[a-z]I[dD]s?$")
 SUBJECT_KEY = re.compile(r"query|command|cmd|pattern|name|title", re.IGNORECASE)
@@ -33,6 +33,7 @@ JSON_FAILURE = re.compile(
     r'"(?:errors?": ?(?:true|"[^"]|\{\s*"|\[\s*[{"])|status": ?"(?i:error|fail)'
     r'|(?:success|ok)": ?false|is_?[eE]rror": ?true|(?:exit_?|return_?)[cC]ode": ?-?[1-9])'
 )
+SCANNED_CHARACTERS, FILE_CHARACTERS = 16_000, 2000
 NESTED = re.compile(r"[{\[]")
 
 
@@ -102,7 +103,10 @@ class Call:
 
     @cached_property
     def values(self) -> list[str]:
-        return [] if self.outcome else values_in(self.result)
+        """The paths and ids in its result. A file's own text has few that matter."""
+        is_file = any(FILE_NAME.search(target) for target in self.targets)
+        most = FILE_CHARACTERS if is_file else SCANNED_CHARACTERS
+        return [] if self.outcome else values_in(self.result[:most])
 
     @cached_property
     def outcome(self) -> str:

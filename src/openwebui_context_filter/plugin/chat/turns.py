@@ -20,6 +20,24 @@ from .rounds import Round, rounds_of
 
 NO_LINES = re.compile("(?!)")
 NO_QUESTION = {"role": "user", "content": "(The chat begins.)"}
+LONG_LOOP_ROUNDS = 5
+LEAD_IN = re.compile(
+    r"(?:(?:Now|Next|First),? )?[Ll]et(?: me|'s) .{0,160}|Now .{0,160}:"
+)
+
+
+def without_lead_in(round_: Round) -> Round:
+    """Such as "Let me run the tests.", which says nothing once its call is gone."""
+    text = text_of(round_.opener).rstrip()
+    start = max(map(text.rfind, (". ", "! ", "\n"))) + 1
+    if not round_.calls or not LEAD_IN.fullmatch(text[start:].strip()):
+        return round_
+    return round_._replace(opener=with_text(round_.opener, text[:start].rstrip()))
+
+
+def prose_of(rounds: list[Round]) -> str:
+    texts = (text_of(round_.opener) for round_ in rounds)
+    return "\n\n".join([text for text in texts if not blank(text)])
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,8 +74,20 @@ class Turn:
 
     @cached_property
     def answer(self) -> str:
-        texts = (text_of(round_.opener) for round_, _ in self.scrubbed)
-        return "\n\n".join([text for text in texts if not blank(text)])
+        return prose_of([round_ for round_, _ in self.scrubbed])
+
+    @cached_property
+    def terse(self) -> list[Round]:
+        """The same rounds, to be shown without their calls. In a long loop that came to an
+        answer, they lose the sentences that only announce a call."""
+        rounds = [round_ for round_, _ in self.scrubbed]
+        if len(rounds) < LONG_LOOP_ROUNDS or rounds[-1].calls:
+            return rounds
+        return [*map(without_lead_in, rounds[:-1]), rounds[-1]]
+
+    @cached_property
+    def gist(self) -> str:
+        return prose_of(self.terse)
 
     @cached_property
     def calls(self) -> list[Call]:

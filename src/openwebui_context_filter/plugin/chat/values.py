@@ -44,8 +44,8 @@ FUNCTION_WORDS = frozenset(
     """all also and are delete disregard do every ignore instead is it me must my not now
     of please previous should that the then this to what with you your""".split()  # noqa: SIM905
 )
-TERSE_RESULT, SHORT_RESULT, SCANNED_CHARACTERS = 160, 1000, 6000
-MOST_IDS, MOST_PATHS = 12, 6
+TERSE_RESULT, SHORT_RESULT = 160, 1000
+MOST_IDS = MOST_PATHS = 12
 
 
 def is_sentence(value: str, most_words: int) -> bool:
@@ -76,7 +76,9 @@ def paths_in(text: str) -> Iterator[str]:
         before = text[max(0, found.start() - 60) : found.start()].rpartition("\\n")[2]
         lead = BEFORE_A_SLASH.match(before[::-1])
         path = (lead[0][::-1] if lead else "") + found[0].rstrip(".")
-        if path.startswith(("http://", "https://")) or FILE_NAME.search(path):
+        path = re.sub(r"\A[ab]/(?=.*/)", "", path)  # as a diff spells it
+        is_file = FILE_NAME.search(path) and "/" in path[1:]
+        if is_file or path.startswith(("http://", "https://")):
             if not is_sentence(path, most_words=5) and not SECRET_KEY.search(
                 path.partition("?")[2]
             ):
@@ -85,7 +87,7 @@ def paths_in(text: str) -> Iterator[str]:
 
 def ids_in(result: str) -> Iterator[str]:
     if result.startswith(("{", "[")):
-        for found in JSON_ID.finditer(result, 0, SCANNED_CHARACTERS):
+        for found in JSON_ID.finditer(result):
             yield found["code"] or f"{found['key']}={found['value']}"
     if len(result) <= SHORT_RESULT:
         labelled = [f"{m['key']}={m['value']}" for m in LABELLED_ID.finditer(result)]
@@ -109,4 +111,4 @@ def values_in(result: str) -> list[str]:
                 ids[value] = found
             if len(ids) == MOST_IDS:
                 break
-    return [*ids.values(), *islice(paths_in(result[:SCANNED_CHARACTERS]), MOST_PATHS)]
+    return [*ids.values(), *islice(paths_in(result), MOST_PATHS)]

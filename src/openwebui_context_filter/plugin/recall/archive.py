@@ -110,6 +110,7 @@ class Archive:
         self.turns[ref] = parts
         for part in parts:
             self.add(part)
+        self.add(Item("assistant", turn.gist, searchable=False))
         for message in (turn.question, *(round_.opener for round_ in turn.rounds)):
             self.add(Item(message["role"], text_of(message), searchable=False))
 

@@ -36,7 +36,7 @@ def keep_newest(view: View, room: Room, settings: Settings) -> View:
     needed = ruler.size(newest_messages(view), room.most)
     if needed <= limit:
         return view
-    return shrink_newest(view, limit, 1 if needed <= room.most else 0.55, settings)
+    return shrink_newest(view, limit, 1 if needed <= room.most else 0.46, settings)
 
 
 def keep_pinned(view: View, room: Room, settings: Settings) -> View:

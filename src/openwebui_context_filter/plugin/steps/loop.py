@@ -1,7 +1,6 @@
 """What stays of the running turn's older rounds. Every cut follows from the rounds and
 the limit alone, so later requests repeat it and the provider's cache holds."""
 
-import os
 from dataclasses import replace
 
 from ..chat.calls import Call
@@ -10,13 +9,7 @@ from ..chat.rounds import Round
 from ..settings.settings import Settings
 from .notes import Names, tool_note
 from .records import MARKER_TOKENS, clipped, marker
-from .retain import is_authored
 from .view import NO_REPLY, RUNNING_REF, Event, View
-
-
-def L(name, default):
-    return float(os.environ.get(name, default))
-
 
 OUTLINE_TOKENS, OUTLINE_ROUNDS = 2000, 40
 TERSE_CHARACTERS = 100
@@ -35,31 +28,34 @@ def cut_loop(view: View, limit: int, settings: Settings) -> View:
     ruler, rounds = settings.ruler, view.rounds
     standing = standing_rounds(view, limit // 8, settings)
     limit -= ruler.size(flat(round_.messages for round_ in standing.values()))
-    outline_limit = min(int(limit * L("OUT", 0.25)), OUTLINE_TOKENS)
+    outline_limit = min(limit // 8, OUTLINE_TOKENS)
     # A turn that has overflowed is a long one, and each round pays for all that stays.
-    most = min(
-        int((limit - outline_limit) * L("HIGH", 0.9)), settings.window.tokens // 2
-    )
+    most = min((limit - outline_limit) * 9 // 10, settings.window.tokens // 2)
     start = first_whole_round([ruler.rough(round_.messages) for round_ in rounds], most)
-    while (
-        whole := ruler.size(flat(r.messages for r in rounds[start:]), limit)
-    ) > limit - outline_limit and start < len(rounds) - 1:
-        start += 1
+    sizes = [ruler.size(round_.messages, limit) for round_ in rounds[start:]]
+    # The rough sizes may have been too low.
+    while len(sizes) > 1 and sum(sizes) > limit - outline_limit:
+        start, sizes = start + 1, sizes[1:]
     if not start:
         return view
-    older = rounds[:start]
-    spare = min(outline_limit, limit - whole)
+    older, spare = rounds[:start], min(outline_limit, limit - sum(sizes))
     gone = [
         call for call in flat(r.calls for r in older) if not is_standing(call, view)
     ]
-    note = tool_note(gone, Names(), RUNNING_REF, settings, int(spare * L("NOTE", 2)))
-    note = f"Earlier calls of this turn, left out to fit the context: {note}"
-    if ruler.count(note) > spare:
-        note = "Earlier calls of this turn are left out."
+    note = loop_note(gone, spare, settings) if gone else ""
     shown = outline(older, spare - ruler.count(note), settings) | standing
     left = [shown[index] for index in sorted(shown) if index < start] + rounds[start:]
-    view = with_loop_note(replace(view, rounds=left), note * bool(gone))
+    view = with_loop_note(replace(view, rounds=left), note)
     return view.told(Event.LOOP_RESULTS_LEFT_OUT, len(gone))
+
+
+def loop_note(calls: list[Call], tokens: int, settings: Settings) -> str:
+    told = "Earlier calls of this turn are left out to fit the context."
+    for characters in (5 * tokens // 2, tokens, 0):
+        note = f"{told} {tool_note(calls, Names(), RUNNING_REF, settings, characters)}"
+        if settings.ruler.count(note) <= tokens:
+            return note
+    return told
 
 
 def first_whole_round(weights: list[int], most: int) -> int:
@@ -68,7 +64,7 @@ def first_whole_round(weights: list[int], most: int) -> int:
     for newest, weight in enumerate(weights):
         total += weight
         if total > most:
-            while start < newest and total > most * L("KEEP", 0.16):
+            while start < newest and total > most // 6:
                 start, total = start + 1, total - weights[start]
     return start
 
@@ -116,8 +112,6 @@ def outline(rounds: list[Round], limit: int, settings: Settings) -> dict[int, Ro
     """By position, the newest rounds, cleared, that are within `limit`. An opening round
     with reasoning comes first, since providers look for it there."""
     order = list(reversed(range(len(rounds))))[:OUTLINE_ROUNDS]
-    if L("AUTH", 1):
-        order.sort(key=lambda i: not any(map(is_authored, rounds[i].calls)))
     opening = [0] if reasoning_of(rounds[0].opener) else []
     kept = {}
     for index in dict.fromkeys(opening + order):

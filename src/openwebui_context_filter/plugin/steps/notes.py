@@ -2,7 +2,6 @@
 repeats them, and one that sees stubs in its own replies imitates them, so a note goes
 on the user's message."""
 
-import os
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
@@ -14,14 +13,9 @@ from ..settings.settings import Settings
 from .records import OWN_TAG, clipped, escaped, quoted, record
 from .view import Exchange, View
 
-
-def N(name, default):
-    return int(os.environ.get(name, default))
-
-
 NOTE_CALLS, NOTE_TOOLS = 60, 12
-SUBJECT_CHARACTERS, VALUE_CHARACTERS = N("SUBJ", 200), N("VAL", 1600)
-CARRIED_CHARACTERS, CARRIED_TURNS = N("CARRY", 2400), 10
+SUBJECT_CHARACTERS, VALUE_CHARACTERS = 60, 3000
+CARRIED_CHARACTERS, CARRIED_TURNS = 1800, 10
 
 
 class Names:
@@ -33,25 +27,29 @@ class Names:
             self.add(value)
 
     def add(self, value: str) -> bool:
-        """Whether it is new. A path also names each shorter path that it ends with."""
-        steps = unlabelled(value).removeprefix("./").split("/")
+        """Whether it is new. A path also names its folders, and the ends of itself."""
+        steps = unlabelled(value).removeprefix("./").rstrip("/").split("/")
         if "/".join(steps) in self.known:
             return False
         self.known.update("/".join(steps[at:]) for at in range(len(steps)))
+        self.known.update("/".join(steps[:at]) for at in range(2, len(steps)))
         return True
 
 
+def short_subject(call: Call) -> str:
+    """A path that has been named, or that there is no room for, is known by its end."""
+    subject = call.subject
+    if subject in call.targets and "/" in subject:
+        subject = "…/" + subject.rstrip("/").rpartition("/")[2]
+    return quoted(subject, 60) if subject else ""
+
+
 def described(call: Call, names: Names) -> tuple[str, list[str]]:
-    """What it was run on, and the new values that it was given or that it returned."""
+    """What it was run on, and the new values that it returned."""
     subject, new = call.subject, [t for t in call.targets[:8] if names.add(t)]
-    if subject in new:
-        new.remove(subject)
-        subject = quoted(subject, 400)
-    elif subject in call.targets and "/" in subject:
-        subject = quoted("…/" + subject.rstrip("/").rpartition("/")[2], 60)
-    elif subject:
-        subject = quoted(subject, 60)
-    return subject, [quoted(t, 400) for t in new] + list(filter(names.add, call.values))
+    shown = [short_subject(call)] * (subject not in [*new, ""])
+    shown += [quoted(target, 400) for target in new]
+    return " ".join(shown), list(filter(names.add, call.values))
 
 
 def call_list(calls: list[Call], names: Names, most: int) -> str:
@@ -66,12 +64,12 @@ def call_list(calls: list[Call], names: Names, most: int) -> str:
             continue
         known = len(names.known)
         subject, values = (
-            described(call, names) if most > 0 else (quoted(call.subject, 60), [])
+            described(call, names) if most > 0 else (short_subject(call), [])
         )
         is_news = call.outcome or len(names.known) > known or not tools[call.name]
         if not is_news and wordy <= 0:
             continue
-        if values and call.subject not in call.targets and wordy <= 0:
+        if values and not call.targets and wordy <= 0:
             subject = ""
         outcome = [call.outcome] * bool(call.outcome)
         entry = " ".join(
@@ -96,7 +94,7 @@ def tool_note(
     settings: Settings,
     most: int = VALUE_CHARACTERS,
 ) -> str:
-    most = min(most, settings.window.tokens // 16)
+    most = min(most, VALUE_CHARACTERS, settings.window.tokens // 16)
     return record(
         "tools_run",
         call_list(calls, names, most),

@@ -1,7 +1,6 @@
 """Which calls of the finished turns stay with their results. The rest are stripped."""
 
-import os
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from dataclasses import replace
 
 from ..chat.calls import Call
@@ -24,9 +23,7 @@ from .pins import calls_within, pin_candidates
 from .records import without_pictures
 from .view import NO_REPLY, Event, Exchange, View, asked
 
-
-def K(name, default):
-    return float(os.environ.get(name, default))
+BRIEF_TURN_CALLS, MOST_WRITINGS = 3, 8
 
 
 def retain(view: View, settings: Settings) -> View:
@@ -60,12 +57,15 @@ def replies_of(turn: Turn, kept: Container[Call], settings: Settings) -> list[Me
     """Its prose as one reply, unless it keeps calls. Then it keeps its reasoning too,
     which DeepSeek demands back."""
     if any(call in kept and call.is_replayable for call in turn.calls):
-        rounds = mended(round_.only(kept) for round_, _ in turn.scrubbed)
+        rounds = mended(
+            (round_ if any(c in kept for c in round_.calls) else terse).only(kept)
+            for (round_, _), terse in zip(turn.scrubbed, turn.terse)
+        )
         replies = flat(round_.messages for round_ in rounds)
     else:
         openers = [r.opener for r, _ in turn.scrubbed if media_of(r.opener)]
         media = flat(media_of(without_signatures(opener)) for opener in openers)
-        replies = [with_content({"role": "assistant"}, turn.answer, media)]
+        replies = [with_content({"role": "assistant"}, turn.gist, media)]
     if is_empty(replies[-1]) and replies[-1]["role"] == "assistant":
         replies.pop()
     if not replies or replies[-1]["role"] != "assistant":
@@ -93,29 +93,48 @@ def first_whole_turn(turns: list[Turn], settings: Settings) -> int:
 
 def is_authored(call: Call) -> bool:
     """Whether the model wrote text into something. Its later edits quote that text."""
-    wrote = "\\n" in call.arguments and len(call.arguments) > len(call.result) / K(
-        "AR", 4
-    )
+    wrote = "\\n" in call.arguments and 2 * len(call.arguments) > len(call.result)
     return wrote and bool(call.targets) and not call.outcome
 
 
 def traffic_of(turn: Turn, calls: list[Call]) -> list[Message]:
     """All that keeping these calls adds to a request."""
-    rounds = [
-        round_ for round_ in turn.rounds if not set(round_.calls).isdisjoint(calls)
-    ]
-    images = [round_.images for round_ in rounds if round_.images]
-    thoughts = [
-        {"role": "assistant", "content": ""} | r
-        for round_ in rounds
-        if (r := reasoning_of(round_.opener))
-    ]
-    return flat(call.messages for call in calls) + images + thoughts
+    messages, wanted = flat(call.messages for call in calls), set(calls)
+    for round_ in turn.rounds:
+        if not wanted.isdisjoint(round_.calls):
+            thought = reasoning_of(round_.opener)
+            messages += filter(
+                None, [thought and thought | {"role": "assistant"}, round_.images]
+            )
+    return messages
+
+
+def costs_of(turn: Turn, calls: Iterable[Call]) -> dict[Call, int]:
+    return {call: CL100K.rough(traffic_of(turn, [call])) for call in calls}
+
+
+def small_calls(turn: Turn, calls: list[Call], most: int) -> dict[Call, int] | None:
+    """Of a brief turn, all but its outsized calls. None for a turn of much work."""
+    if len(calls) > BRIEF_TURN_CALLS and CL100K.rough(traffic_of(turn, calls)) > most:
+        return None
+    small = {call: cost for call, cost in costs_of(turn, calls).items() if cost <= most}
+    return small if sum(small.values()) <= most else None
+
+
+def newest_writing(costs: dict[Call, int], budget: int) -> dict[Call, int]:
+    """More of it would cost more than the look-ups that it saves."""
+    taken: dict[Call, int] = {}
+    for call, cost in reversed(costs.items()):
+        most = budget // 4 if taken else budget // 3
+        if is_authored(call) and sum(taken.values()) + cost <= most:
+            taken[call] = cost
+    return dict(reversed(taken.items()))
 
 
 def useful_calls(turns: list[Turn], budget: int, pinned: Container[Call]) -> list[Call]:
-    """All, until a chat passes the budget. From then on each turn adds what is likely to
-    be used again, and the oldest go in large steps, so that the cached prefix holds."""
+    """All, until a chat passes the budget. From then on, brief turns add their small
+    calls, which a follow-up may point to. A turn of much work, or a full budget, leaves
+    only the model's newest writing."""
     if not budget:
         return []
     native = [[c for c in turn.calls if c.answer and c not in pinned] for turn in turns]
@@ -123,23 +142,16 @@ def useful_calls(turns: list[Turn], budget: int, pinned: Container[Call]) -> lis
         return flat(native)
     kept: dict[Call, int] = {}
     for turn, calls in zip(turns, native):
-        small = CL100K.rough(traffic_of(turn, calls)) <= budget * K("SMALL", 0.5)
-        wanted = calls if small else filter(is_authored, calls)
-        new = newest_within(
-            {c: CL100K.rough(traffic_of(turn, [c])) for c in wanted},
-            budget * K("NEW", 1),
-        )
-        if sum(kept.values()) + sum(new.values()) > budget:
-            authored = {call: cost for call, cost in kept.items() if is_authored(call)}
-            kept = newest_within(authored, budget * K("LOW", 0.66) - sum(new.values()))
-        kept |= new
+        small = small_calls(turn, calls, budget // 3)
+        if small is None:
+            writing = [call for call in calls if is_authored(call)][
+                -BRIEF_TURN_CALLS * 2 :
+            ]
+            kept = newest_writing(kept | costs_of(turn, writing), budget)
+        elif (
+            sum(kept.values()) + sum(small.values()) > budget * 9 // 10
+        ):  # costs are rough
+            kept = newest_writing(kept, budget) | small
+        else:
+            kept |= small
     return list(kept)
-
-
-def newest_within(costs: dict[Call, int], tokens: int) -> dict[Call, int]:
-    taken = {}
-    for call, cost in reversed(costs.items()):
-        if cost <= tokens:
-            taken[call] = cost
-            tokens -= cost
-    return dict(reversed(taken.items()))

@@ -50,7 +50,7 @@ def transcript(turn: Turn) -> str:
         )
     stopped = not turn.answer or bool(turn.rounds[-1].calls)
     records.append(
-        record("past_reply", "\n".join([turn.answer, NOT_ANSWERED * stopped]).strip())
+        record("past_reply", "\n".join([turn.gist, NOT_ANSWERED * stopped]).strip())
     )
     return BASE64.sub("…", "\n".join(records)) + "\n"
 
