@@ -347,8 +347,8 @@ BYTE_KINDS: dict[str, Iterable[int]] = {
     "G": range(0xCE, 0xE0),  # Greek, Hebrew, Arabic
     "C": (0xD0, 0xD1),  # Cyrillic
     "E": range(0xE0, 0x100),  # emoji, symbols, rare scripts
-    "I": (0xE0,),  # Indic, Thai, Tibetan
-    "H": (*range(0xE3, 0xEE), 0xEF),  # kana, Han, Hangul
+    "I": (0xD4, 0xD5, 0xD6, 0xE0),  # Armenian, Indic, Thai, Tibetan
+    "H": (*range(0xE3, 0xEA), *range(0xEB, 0xEE), 0xEF),  # kana, Han, Hangul
 }
 KIND_OF = {byte: ord(kind) for kind, group in BYTE_KINDS.items() for byte in group}
 KIND_TABLE = bytes(KIND_OF[byte] for byte in range(256))
@@ -356,15 +356,19 @@ KIND_TABLE = bytes(KIND_OF[byte] for byte in range(256))
 KIND_COSTS = [
     *zip(map(str.encode, "aqA0 n."), (0.21, 2.08, 0.56, 0.4, 0.1, 0.56, 0.52)),
     *zip(map(str.encode, "LGCIHE"), (1.8, 1.11, 0.6, 2.1, 1.4, 3)),
-    *zip((b"a0", b"A0", b" 0", b".0", b"n0"), (0.9, 2.77, 1.5, 1.1, 1.1)),
-    *zip((b".a", b"a" * 15), (0.18, 5.5)),
+    *zip((b"a0", b"A0", b" 0", b".0", b"n0"), (1.1, 2.77, 1.5, 1.1, 1.1)),
+    *zip((b".a", b"a" * 15), (0.28, 4.5)),
 ]
+GENE_PAIRS, GENE_PAIR_COST = ("cg", "gc", "gt", "tg"), 1.3  # rare in words
 
 
 def estimate(text: str) -> int:
     """Stands in for the tokenizer while its vocabulary is missing."""
     kinds = text.encode(errors="replace").translate(KIND_TABLE)
-    return math.ceil(sum([kinds.count(kind) * cost for kind, cost in KIND_COSTS]))
+    genes = sum(map(text.count, GENE_PAIRS)) * GENE_PAIR_COST
+    return math.ceil(
+        genes + sum([kinds.count(kind) * cost for kind, cost in KIND_COSTS])
+    )
 
 
 class Vocabulary:
@@ -1620,7 +1624,7 @@ CLAUDE_VERSION = re.compile(r"(?:^|[ _-])v?(\d)(?:[.-](\d))?(?![\d:])")
 GROUPS_DIGITS = re.compile(r"gpt|\bo[134]\b|llama-?[34]|claude|anthropic")
 MISTRAL = re.compile(r"mi[sx]tral|(?:mini|code|dev|magi)stral|pixtral")
 SMALL_VOCABULARY = re.compile(
-    r"mistral[:-]?(?:7b|latest)|mixtral|llama-?2|codellama|phi-?3"
+    r"mistral[:-]?(?:7b|latest|large-24)|mixtral|llama-?2|codellama|phi-?3"
 )
 
 
@@ -2396,9 +2400,7 @@ def useful_calls(turns: list[Turn], budget: int, pinned: Container[Call]) -> lis
     for turn, calls in zip(turns, native):
         small = small_calls(turn, calls, budget // 3)
         if small is None:
-            writing = [call for call in calls if is_authored(call)][
-                -BRIEF_TURN_CALLS * 2 :
-            ]
+            writing = [call for call in calls if is_authored(call)][-MOST_WRITINGS:]
             kept = newest_writing(kept | costs_of(turn, writing), budget)
         elif (
             sum(kept.values()) + sum(small.values()) > budget * 9 // 10
@@ -2414,8 +2416,8 @@ def useful_calls(turns: list[Turn], budget: int, pinned: Container[Call]) -> lis
 # repeats them, and one that sees stubs in its own replies imitates them, so a note goes
 # on the user's message.
 
-NOTE_CALLS, NOTE_TOOLS = 60, 12
-SUBJECT_CHARACTERS, VALUE_CHARACTERS = 60, 3000
+NOTE_CALLS, NOTE_TOOLS, MOST_TARGETS = 60, 12, 8
+SUBJECT_CHARACTERS, VALUE_CHARACTERS, ID_CHARACTERS = 40, 3000, 300
 CARRIED_CHARACTERS, CARRIED_TURNS = 1800, 10
 
 
@@ -2445,47 +2447,57 @@ def short_subject(call: Call) -> str:
     return quoted(subject, 60) if subject else ""
 
 
-def described(call: Call, names: Names) -> tuple[str, list[str]]:
-    """What it was run on, and the new values that it returned."""
-    subject, new = call.subject, [t for t in call.targets[:8] if names.add(t)]
-    shown = [short_subject(call)] * (subject not in [*new, ""])
-    shown += [quoted(target, 400) for target in new]
-    return " ".join(shown), list(filter(names.add, call.values))
+class Entry(NamedTuple):
+    """One call in a note: what it ran on, and what came of it."""
+
+    subject: str
+    outcome: list[str]
+    is_news: bool
+
+    def __str__(self) -> str:
+        return " ".join(
+            [self.subject, *["->"] * bool(self.outcome), *self.outcome]
+        ).strip()
 
 
-def call_list(calls: list[Call], names: Names, most: int) -> str:
-    """Which tools ran on what, how that went, and the paths and ids that came back.
-    The newest calls come first for the space, of which `most` characters are for names.
-    """
+def entry_of(call: Call, names: Names, room: int) -> Entry:
+    """Paths need `room`, in characters. Ids are short, and may overdraw it a little."""
+    targets = [t for t in call.targets[:MOST_TARGETS] if room > 0 and names.add(t)]
+    found = call.values if room > -ID_CHARACTERS else []
+    values = [v for v in found if (room > 0 or "/" not in v) and names.add(v)]
+    subject = [short_subject(call)] * (call.subject not in [*targets, ""])
+    subject += [quoted(target, 400) for target in targets]
+    outcome = [call.outcome] * bool(call.outcome) + values
+    return Entry(" ".join(subject), outcome, bool(targets or outcome))
+
+
+def call_list(calls: list[Call], names: Names, room: int) -> str:
+    """Which tools ran on what, how that went, and the paths and ids that came back. Each
+    tool's newest call is named, and of the others those that bring news."""
     tools: dict[str, list[str]] = {call.name: [] for call in calls}
     tools = dict(list(tools.items())[-NOTE_TOOLS:])
-    wordy, listed = SUBJECT_CHARACTERS, 0
+    wordy, unlisted = SUBJECT_CHARACTERS, []
     for age, call in enumerate(reversed(calls)):
-        if call.name not in tools or (age >= NOTE_CALLS and tools[call.name]):
+        entries = tools.get(call.name)
+        if entries is None or (entries and age >= NOTE_CALLS):
+            unlisted.append(call)
             continue
-        known = len(names.known)
-        subject, values = (
-            described(call, names) if most > 0 else (short_subject(call), [])
-        )
-        is_news = call.outcome or len(names.known) > known or not tools[call.name]
-        if not is_news and wordy <= 0:
+        entry = entry_of(call, names, room)
+        if entries and (room <= -ID_CHARACTERS or not (entry.is_news or wordy > 0)):
+            unlisted.append(call)
             continue
-        if values and not call.targets and wordy <= 0:
-            subject = ""
-        outcome = [call.outcome] * bool(call.outcome)
-        entry = " ".join(
-            [subject, *["->"] * bool(values or outcome), *outcome, *values]
-        )
-        entry, listed = entry.strip(), listed + 1
-        if entry not in tools[call.name]:
-            tools[call.name].insert(0, entry)
-            wordy -= len(subject)
-            most -= len(entry)
-    written = [
+        if entries and wordy <= 0 and not (call.targets or call.outcome):
+            entry = entry._replace(subject="")
+        if str(entry) not in entries:
+            entries.insert(0, str(entry))
+            wordy, room = wordy - len(entry.subject), room - len(entries[0])
+    listed = [
         f"{quoted(name, 64)}({', '.join(filter(None, on))})"
         for name, on in tools.items()
     ]
-    return " ".join(written + [f"+{len(calls) - listed} more"] * (listed < len(calls)))
+    failed = sum(bool(call.outcome) for call in unlisted[:1000])
+    more = f"+{len(unlisted)} more" + f", {failed} of them failed" * bool(failed)
+    return " ".join(listed + [more] * bool(unlisted))
 
 
 def tool_note(
@@ -2562,7 +2574,9 @@ def carried_names(
     def newest_first() -> Iterator[str]:
         for turn in reversed(turns[-CARRIED_TURNS:]):
             calls = turn.calls[::-1][:NOTE_CALLS]
-            yield from (quoted(t, 400) for call in calls for t in call.targets[:8])
+            yield from (
+                quoted(t, 400) for call in calls for t in call.targets[:MOST_TARGETS]
+            )
             # Away from its call, a number with no label says nothing.
             yield from (v for call in calls for v in call.values if not v.isdigit())
         yield from reversed(list(earlier))
@@ -3107,7 +3121,7 @@ def cut_loop(view: View, limit: int, settings: Settings) -> View:
     ruler, rounds = settings.ruler, view.rounds
     standing = standing_rounds(view, limit // 8, settings)
     limit -= ruler.size(flat(round_.messages for round_ in standing.values()))
-    outline_limit = min(limit // 8, OUTLINE_TOKENS)
+    outline_limit = min(limit // 6, OUTLINE_TOKENS)
     # A turn that has overflowed is a long one, and each round pays for all that stays.
     most = min((limit - outline_limit) * 9 // 10, settings.window.tokens // 2)
     start = first_whole_round([ruler.rough(round_.messages) for round_ in rounds], most)
@@ -3130,7 +3144,7 @@ def cut_loop(view: View, limit: int, settings: Settings) -> View:
 
 def loop_note(calls: list[Call], tokens: int, settings: Settings) -> str:
     told = "Earlier calls of this turn are left out to fit the context."
-    for characters in (5 * tokens // 2, tokens, 0):
+    for characters in (5 * tokens // 2 - ID_CHARACTERS, tokens // 2, -ID_CHARACTERS):
         note = f"{told} {tool_note(calls, Names(), RUNNING_REF, settings, characters)}"
         if settings.ruler.count(note) <= tokens:
             return note

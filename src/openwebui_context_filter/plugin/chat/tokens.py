@@ -44,8 +44,8 @@ BYTE_KINDS: dict[str, Iterable[int]] = {
     "G": range(0xCE, 0xE0),  # Greek, Hebrew, Arabic
     "C": (0xD0, 0xD1),  # Cyrillic
     "E": range(0xE0, 0x100),  # emoji, symbols, rare scripts
-    "I": (0xE0,),  # Indic, Thai, Tibetan
-    "H": (*range(0xE3, 0xEE), 0xEF),  # kana, Han, Hangul
+    "I": (0xD4, 0xD5, 0xD6, 0xE0),  # Armenian, Indic, Thai, Tibetan
+    "H": (*range(0xE3, 0xEA), *range(0xEB, 0xEE), 0xEF),  # kana, Han, Hangul
 }
 KIND_OF = {byte: ord(kind) for kind, group in BYTE_KINDS.items() for byte in group}
 KIND_TABLE = bytes(KIND_OF[byte] for byte in range(256))
@@ -53,15 +53,19 @@ KIND_TABLE = bytes(KIND_OF[byte] for byte in range(256))
 KIND_COSTS = [
     *zip(map(str.encode, "aqA0 n."), (0.21, 2.08, 0.56, 0.4, 0.1, 0.56, 0.52)),
     *zip(map(str.encode, "LGCIHE"), (1.8, 1.11, 0.6, 2.1, 1.4, 3)),
-    *zip((b"a0", b"A0", b" 0", b".0", b"n0"), (0.9, 2.77, 1.5, 1.1, 1.1)),
-    *zip((b".a", b"a" * 15), (0.18, 5.5)),
+    *zip((b"a0", b"A0", b" 0", b".0", b"n0"), (1.1, 2.77, 1.5, 1.1, 1.1)),
+    *zip((b".a", b"a" * 15), (0.28, 4.5)),
 ]
+GENE_PAIRS, GENE_PAIR_COST = ("cg", "gc", "gt", "tg"), 1.3  # rare in words
 
 
 def estimate(text: str) -> int:
     """Stands in for the tokenizer while its vocabulary is missing."""
     kinds = text.encode(errors="replace").translate(KIND_TABLE)
-    return math.ceil(sum([kinds.count(kind) * cost for kind, cost in KIND_COSTS]))
+    genes = sum(map(text.count, GENE_PAIRS)) * GENE_PAIR_COST
+    return math.ceil(
+        genes + sum([kinds.count(kind) * cost for kind, cost in KIND_COSTS])
+    )
 
 
 class Vocabulary:

@@ -16,7 +16,7 @@ CLAUDE_VERSION = re.compile(r"(?:^|[ _-])v?(\d)(?:[.-](\d))?(?![\d:])")
 GROUPS_DIGITS = re.compile(r"gpt|\bo[134]\b|llama-?[34]|claude|anthropic")
 MISTRAL = re.compile(r"mi[sx]tral|(?:mini|code|dev|magi)stral|pixtral")
 SMALL_VOCABULARY = re.compile(
-    r"mistral[:-]?(?:7b|latest)|mixtral|llama-?2|codellama|phi-?3"
+    r"mistral[:-]?(?:7b|latest|large-24)|mixtral|llama-?2|codellama|phi-?3"
 )
 
 

@@ -7,7 +7,7 @@ from ..chat.calls import Call
 from ..chat.messages import Message, flat, framed, reasoning_of, text_of
 from ..chat.rounds import Round
 from ..settings.settings import Settings
-from .notes import Names, tool_note
+from .notes import ID_CHARACTERS, Names, tool_note
 from .records import MARKER_TOKENS, clipped, marker
 from .view import NO_REPLY, RUNNING_REF, Event, View
 
@@ -28,7 +28,7 @@ def cut_loop(view: View, limit: int, settings: Settings) -> View:
     ruler, rounds = settings.ruler, view.rounds
     standing = standing_rounds(view, limit // 8, settings)
     limit -= ruler.size(flat(round_.messages for round_ in standing.values()))
-    outline_limit = min(limit // 8, OUTLINE_TOKENS)
+    outline_limit = min(limit // 6, OUTLINE_TOKENS)
     # A turn that has overflowed is a long one, and each round pays for all that stays.
     most = min((limit - outline_limit) * 9 // 10, settings.window.tokens // 2)
     start = first_whole_round([ruler.rough(round_.messages) for round_ in rounds], most)
@@ -51,7 +51,7 @@ def cut_loop(view: View, limit: int, settings: Settings) -> View:
 
 def loop_note(calls: list[Call], tokens: int, settings: Settings) -> str:
     told = "Earlier calls of this turn are left out to fit the context."
-    for characters in (5 * tokens // 2, tokens, 0):
+    for characters in (5 * tokens // 2 - ID_CHARACTERS, tokens // 2, -ID_CHARACTERS):
         note = f"{told} {tool_note(calls, Names(), RUNNING_REF, settings, characters)}"
         if settings.ruler.count(note) <= tokens:
             return note

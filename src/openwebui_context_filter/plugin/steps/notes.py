@@ -4,6 +4,7 @@ on the user's message."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 from ..chat.calls import Call
 from ..chat.identity import ref_of
@@ -13,8 +14,8 @@ from ..settings.settings import Settings
 from .records import OWN_TAG, clipped, escaped, quoted, record
 from .view import Exchange, View
 
-NOTE_CALLS, NOTE_TOOLS = 60, 12
-SUBJECT_CHARACTERS, VALUE_CHARACTERS = 60, 3000
+NOTE_CALLS, NOTE_TOOLS, MOST_TARGETS = 60, 12, 8
+SUBJECT_CHARACTERS, VALUE_CHARACTERS, ID_CHARACTERS = 40, 3000, 300
 CARRIED_CHARACTERS, CARRIED_TURNS = 1800, 10
 
 
@@ -44,47 +45,57 @@ def short_subject(call: Call) -> str:
     return quoted(subject, 60) if subject else ""
 
 
-def described(call: Call, names: Names) -> tuple[str, list[str]]:
-    """What it was run on, and the new values that it returned."""
-    subject, new = call.subject, [t for t in call.targets[:8] if names.add(t)]
-    shown = [short_subject(call)] * (subject not in [*new, ""])
-    shown += [quoted(target, 400) for target in new]
-    return " ".join(shown), list(filter(names.add, call.values))
+class Entry(NamedTuple):
+    """One call in a note: what it ran on, and what came of it."""
+
+    subject: str
+    outcome: list[str]
+    is_news: bool
+
+    def __str__(self) -> str:
+        return " ".join(
+            [self.subject, *["->"] * bool(self.outcome), *self.outcome]
+        ).strip()
 
 
-def call_list(calls: list[Call], names: Names, most: int) -> str:
-    """Which tools ran on what, how that went, and the paths and ids that came back.
-    The newest calls come first for the space, of which `most` characters are for names.
-    """
+def entry_of(call: Call, names: Names, room: int) -> Entry:
+    """Paths need `room`, in characters. Ids are short, and may overdraw it a little."""
+    targets = [t for t in call.targets[:MOST_TARGETS] if room > 0 and names.add(t)]
+    found = call.values if room > -ID_CHARACTERS else []
+    values = [v for v in found if (room > 0 or "/" not in v) and names.add(v)]
+    subject = [short_subject(call)] * (call.subject not in [*targets, ""])
+    subject += [quoted(target, 400) for target in targets]
+    outcome = [call.outcome] * bool(call.outcome) + values
+    return Entry(" ".join(subject), outcome, bool(targets or outcome))
+
+
+def call_list(calls: list[Call], names: Names, room: int) -> str:
+    """Which tools ran on what, how that went, and the paths and ids that came back. Each
+    tool's newest call is named, and of the others those that bring news."""
     tools: dict[str, list[str]] = {call.name: [] for call in calls}
     tools = dict(list(tools.items())[-NOTE_TOOLS:])
-    wordy, listed = SUBJECT_CHARACTERS, 0
+    wordy, unlisted = SUBJECT_CHARACTERS, []
     for age, call in enumerate(reversed(calls)):
-        if call.name not in tools or (age >= NOTE_CALLS and tools[call.name]):
+        entries = tools.get(call.name)
+        if entries is None or (entries and age >= NOTE_CALLS):
+            unlisted.append(call)
             continue
-        known = len(names.known)
-        subject, values = (
-            described(call, names) if most > 0 else (short_subject(call), [])
-        )
-        is_news = call.outcome or len(names.known) > known or not tools[call.name]
-        if not is_news and wordy <= 0:
+        entry = entry_of(call, names, room)
+        if entries and (room <= -ID_CHARACTERS or not (entry.is_news or wordy > 0)):
+            unlisted.append(call)
             continue
-        if values and not call.targets and wordy <= 0:
-            subject = ""
-        outcome = [call.outcome] * bool(call.outcome)
-        entry = " ".join(
-            [subject, *["->"] * bool(values or outcome), *outcome, *values]
-        )
-        entry, listed = entry.strip(), listed + 1
-        if entry not in tools[call.name]:
-            tools[call.name].insert(0, entry)
-            wordy -= len(subject)
-            most -= len(entry)
-    written = [
+        if entries and wordy <= 0 and not (call.targets or call.outcome):
+            entry = entry._replace(subject="")
+        if str(entry) not in entries:
+            entries.insert(0, str(entry))
+            wordy, room = wordy - len(entry.subject), room - len(entries[0])
+    listed = [
         f"{quoted(name, 64)}({', '.join(filter(None, on))})"
         for name, on in tools.items()
     ]
-    return " ".join(written + [f"+{len(calls) - listed} more"] * (listed < len(calls)))
+    failed = sum(bool(call.outcome) for call in unlisted[:1000])
+    more = f"+{len(unlisted)} more" + f", {failed} of them failed" * bool(failed)
+    return " ".join(listed + [more] * bool(unlisted))
 
 
 def tool_note(
@@ -161,7 +172,9 @@ def carried_names(
     def newest_first() -> Iterator[str]:
         for turn in reversed(turns[-CARRIED_TURNS:]):
             calls = turn.calls[::-1][:NOTE_CALLS]
-            yield from (quoted(t, 400) for call in calls for t in call.targets[:8])
+            yield from (
+                quoted(t, 400) for call in calls for t in call.targets[:MOST_TARGETS]
+            )
             # Away from its call, a number with no label says nothing.
             yield from (v for call in calls for v in call.values if not v.isdigit())
         yield from reversed(list(earlier))

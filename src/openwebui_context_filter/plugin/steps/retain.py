@@ -144,9 +144,7 @@ def useful_calls(turns: list[Turn], budget: int, pinned: Container[Call]) -> lis
     for turn, calls in zip(turns, native):
         small = small_calls(turn, calls, budget // 3)
         if small is None:
-            writing = [call for call in calls if is_authored(call)][
-                -BRIEF_TURN_CALLS * 2 :
-            ]
+            writing = [call for call in calls if is_authored(call)][-MOST_WRITINGS:]
             kept = newest_writing(kept | costs_of(turn, writing), budget)
         elif (
             sum(kept.values()) + sum(small.values()) > budget * 9 // 10
