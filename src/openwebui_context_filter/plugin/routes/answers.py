@@ -66,8 +66,8 @@ def responses_text(events: list[Any]) -> tuple[str, str]:
         raise Fallback("tool_syntax")
     said = [text_of(item) for item in items if item.get("type") == "message"]
     text = "\n".join(said) or "".join(of_type("output_text.delta", "delta"))
-    cut = dig(ends[0], "status") == "incomplete" or of_type("incomplete", "type")
-    return text, "length" if cut else "stop"
+    is_whole = dig(ends[0], "status") in (None, "completed")
+    return text, "stop" if is_whole and not of_type("incomplete", "type") else "length"
 
 
 def is_error(event: Any) -> bool:
@@ -78,13 +78,8 @@ def is_error(event: Any) -> bool:
 
 def read_answer(body: str, reader: Reader) -> Answer:
     def usage(chat: str, responses: str, ollama: str) -> int:
-        paths = (
-            f"usage.{chat}",
-            f"usage.{responses}",
-            f"response.usage.{responses}",
-            ollama,
-        )
-        values = (dig(event, path) for event in reversed(events) for path in paths)
+        paths = f"usage.{chat} usage.{responses} response.usage.{responses} {ollama}"
+        values = (dig(e, path) for e in reversed(events) for path in paths.split())
         return next((value for value in values if isinstance(value, int)), 0)
 
     try:

@@ -11,6 +11,8 @@ from .errors import Overflow, failure_of
 from .route import Habits, Question, Route
 from .transport import Address, fetch
 
+STREAM_ONLY = re.compile("stream.{0,20}(must be|only|true)", re.IGNORECASE)
+
 
 def adapted(habits: Habits, refusal: str) -> bool:
     """Whether the refusal names a parameter that can be sent another way."""
@@ -20,9 +22,7 @@ def adapted(habits: Habits, refusal: str) -> bool:
         habits.cap_name = "max_completion_tokens"
     elif habits.cap_name and re.search("nsupported.{0,20}max_output_tokens", refusal):
         habits.cap_name = ""
-    elif not habits.stream and re.search(
-        "(?i)stream.{0,20}(must be|only|true)", refusal
-    ):
+    elif not habits.stream and STREAM_ONLY.search(refusal):
         habits.stream = True
     else:
         return False
@@ -47,9 +47,8 @@ class ChatRoute(Route):
     async def ask(self, question: Question, habits: Habits) -> Answer:
         while True:
             common = self.params | {"model": self.model, "stream": habits.stream}
-            response, body = await fetch(
-                self.address, common | self.payload(question, habits)
-            )
+            payload = common | self.payload(question, habits)
+            response, body = await fetch(self.address, payload)
             if response.is_success:
                 return await asyncio.to_thread(read_answer, body, self.text)
             if response.status_code not in (400, 422) or not adapted(habits, body):
@@ -61,11 +60,8 @@ class ResponsesRoute(ChatRoute):
 
     def payload(self, question: Question, habits: Habits) -> Message:
         cap = {"max_output_tokens": question.cap} if habits.cap_name else {}
-        return {
-            "instructions": question.system,
-            "input": question.messages[1:],
-            "store": False,
-        } | cap
+        texts = {"instructions": question.system, "input": question.messages[1:]}
+        return texts | {"store": False} | cap
 
     def text(self, events: list[Any]) -> tuple[str, str]:
         return responses_text(events)

@@ -14,6 +14,10 @@ class Question(NamedTuple):
     cap: int
 
     @property
+    def text(self) -> str:
+        return self.system + self.user
+
+    @property
     def messages(self) -> list[Message]:
         return [
             {"role": "system", "content": self.system},

@@ -50,7 +50,9 @@ def transport_for(address: Address) -> httpx.AsyncHTTPTransport:
 def request_for(address: Address, payload: Message | None) -> httpx.Request:
     url = httpx.URL(address.url)
     headers = httpx.Headers({"User-Agent": "context-filter"}, encoding="utf-8")
-    headers.update(httpx.Headers(address.headers, encoding="utf-8"))
+    # An empty template can leave a space at a value's end, which httpx refuses.
+    given = {name: value.strip() for name, value in address.headers.items()}
+    headers.update(httpx.Headers(given, encoding="utf-8"))
     if url.userinfo:
         login = base64.b64encode(f"{url.username}:{url.password}".encode())
         headers["Authorization"] = f"Basic {login.decode()}"

@@ -5,11 +5,12 @@ import re
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from functools import partial
 
 from ..chat.tokens import CL100K
 from ..report import Fallback, log
 from ..routes.answers import Answer
-from ..routes.errors import Overflow
+from ..routes.errors import Overflow, stated_limits
 from ..routes.route import Habits, Question, Route
 from ..settings.valves import Valves
 from .judge import summary_text
@@ -25,10 +26,8 @@ TIMED_OUT = (408, 504, 524)
 def is_truncated(sent: str, read: int) -> bool:
     """Ollama drops what does not fit and answers 200; only its token count tells."""
     han = len(re.findall("[\u3040-\u9fff]", sent))
-    fewest = min(
-        0.65 * CL100K.count(sent), len(sent) / 5.5 + 0.3 * han
-    )  # by any tokenizer
-    return 900 < read < fewest
+    fewest_possible = min(0.65 * CL100K.count(sent), len(sent) / 5.5 + 0.3 * han)
+    return 900 < read < fewest_possible
 
 
 def may_be_truncated(sent: str, read: int) -> bool:
@@ -40,11 +39,8 @@ def may_be_truncated(sent: str, read: int) -> bool:
 def pause_after(failure: Fallback, retries: int) -> float:
     """Seconds until the next try. Raises the failure if trying again would not help."""
     wordy = failure.reason in WORDY and retries == 1
-    passing = (
-        failure.reason in ("rate_limited", "unreachable")
-        or failure.status >= 500
-        or failure.status in TIMED_OUT
-    )
+    is_servers = failure.status >= 500 or failure.status in TIMED_OUT
+    passing = is_servers or failure.reason in ("rate_limited", "unreachable")
     if not (wordy or passing) or retries > MOST_RETRIES or failure.wait > RETRY_SECONDS:
         raise failure
     return 0 if wordy else failure.wait or 0.25 * retries
@@ -76,11 +72,13 @@ class Summarizer:
     def cap(self) -> int:
         return min(self.valves.summary_max_tokens, self.window // 4)
 
+    def question(self, summary: str, piece: str, words: int) -> Question:
+        system, user = prompt(self.valves.summary_prompt, summary, piece, words)
+        return Question(system, user, self.cap)
+
     def piece(self, summary: str, material: str, most: int) -> str:
         """As much of the material as fits, ending with a turn where that is near."""
-        frame = CL100K.count(
-            "".join(prompt(self.valves.summary_prompt, summary, "", 0))
-        )
+        frame = CL100K.count(self.question(summary, "", 0).text)
         room = min(most, self.guess.piece, int(self.window * 0.85) - self.cap - frame)
         piece = CL100K.start_of(material, room) if room >= 64 else ""
         if len(piece) < len(material):
@@ -93,26 +91,22 @@ class Summarizer:
         """A new summary, and how many characters of `material` it took in."""
         most, retries = MOST_PIECE_TOKENS, 0
         for _ in range(MOST_SHRINKS + MOST_RETRIES):
-            if not (
-                piece := await asyncio.to_thread(self.piece, summary, material, most)
-            ):
+            piece = await asyncio.to_thread(self.piece, summary, material, most)
+            if not piece:
                 break
             words = min(words, max(20, self.cap // 4))
-            question = Question(
-                *prompt(self.valves.summary_prompt, summary, piece, words), self.cap
-            )
-            tokens = await asyncio.to_thread(
-                CL100K.count, question.system + question.user
-            )
+            question = self.question(summary, piece, words)
+            tokens = await asyncio.to_thread(CL100K.count, question.text)
             try:
                 answer = await self.call(question)
-                if text := await asyncio.to_thread(
-                    self.accepted, answer, question, summary, piece
-                ):
+                judge = partial(self.accepted, answer, question.text, summary, piece)
+                if text := await asyncio.to_thread(judge):
                     return text, len(piece)
                 most = await asyncio.to_thread(CL100K.count, piece) * 4 // 5
             except Overflow as overflow:
-                self.shrink(overflow.limit, tokens + question.cap)
+                # An error may quote the request, and chat text must teach nothing.
+                is_quoted = overflow.limit in stated_limits(question.user)
+                self.shrink(0 if is_quoted else overflow.limit, tokens + question.cap)
             except Fallback as failure:
                 if failure.reason == "timeout" or failure.status in TIMED_OUT:
                     self.guess.piece = max(LEAST_PIECE_TOKENS, tokens // 2)
@@ -129,10 +123,9 @@ class Summarizer:
         self.guess.window = tried * 4 // 5 if stated >= 512 else tried // 2
 
     def accepted(
-        self, answer: Answer, question: Question, summary: str, piece: str
+        self, answer: Answer, sent: str, summary: str, piece: str
     ) -> str | None:
         """The summary, or None if it has to be tried with less to be sure."""
-        sent = question.system + question.user
         if is_truncated(sent, answer.prompt_tokens):
             self.guess.piece = answer.prompt_tokens * 2 // 3
             return None
@@ -146,10 +139,9 @@ class Summarizer:
         if self.check:
             await self.check()
         started = time.monotonic()
+        seconds = max(CALL_SECONDS, 2 * self.valves.summary_timeout_seconds)
         try:
-            async with asyncio.timeout(
-                max(CALL_SECONDS, 2 * self.valves.summary_timeout_seconds)
-            ):
+            async with asyncio.timeout(seconds):
                 answer = await self.route.ask(question, self.habits)
         except TimeoutError:
             raise Fallback("timeout") from None
