@@ -41,11 +41,12 @@ def setting_rule(patterns: str, setting: str) -> Rule | str:
     typed, _, value = setting.partition("=")
     name = valve_name(typed)
     if name not in Valves.model_fields:
-        return (
-            f"there is no valve {name[:40]!r}{nearest_hint(name, Valves.model_fields)}"
-        )
+        hint = nearest_hint(name, Valves.model_fields)
+        return f"there is no valve {name[:40]!r}{hint}"
     if name in SITE_WIDE.split():
         return f"{name} cannot be set by model"
+    if "=" in value and name != "summary_prompt":
+        return "put a comma between settings, and each pattern on a line of its own"
     try:
         valves = Valves.model_validate({name: unquoted(value.rstrip(" \t,;"))})
     except ValidationError as error:
@@ -63,31 +64,28 @@ def settings_line(line: str) -> list[Rule | str]:
     return [setting_rule(patterns, setting) for setting in settings]
 
 
+def window_line(line: str) -> Rule | str:
+    patterns, _, value = line.rpartition("=" if "=" in line else ": ")
+    tokens = amount(value) or 0
+    if not patterns.strip() or re.search("=|: ", patterns) or tokens < LEAST_WINDOW:
+        return f"({line[:60]!r}) is not like 'gpt-4o* = 128k'"
+    return Rule(models_of(patterns), "context_window", tokens, "model_windows")
+
+
 @lru_cache(maxsize=8)
 def read_rules(settings: str, windows: str) -> tuple[list[Rule], list[str]]:
-    rules, complaints = [], []
-    for number, line in numbered_lines(settings):
-        for found in settings_line(line):
-            if isinstance(found, Rule):
-                rules.append(found)
-            else:
-                complaints.append(f"model_settings line {number}: {found}")
-    for number, line in numbered_lines(windows):
-        patterns, _, value = line.rpartition("=" if "=" in line else ": ")
-        tokens = amount(value) or 0
-        if (
-            patterns.strip()
-            and not re.search("=|: ", patterns)
-            and tokens >= LEAST_WINDOW
-        ):
-            rules.append(
-                Rule(models_of(patterns), "context_window", tokens, "model_windows")
-            )
-        else:
-            complaints.append(
-                f"model_windows line {number} ({line[:60]!r}) is not like 'gpt-4o* = 128k'"
-            )
-    return rules, complaints
+    """The rules in their order, and what is wrong with the other lines."""
+    read = [
+        (f"model_settings line {number}:", found)
+        for number, line in numbered_lines(settings)
+        for found in settings_line(line)
+    ]
+    read += [
+        (f"model_windows line {number}", window_line(line))
+        for number, line in numbered_lines(windows)
+    ]
+    rules = [found for _, found in read if isinstance(found, Rule)]
+    return rules, [f"{at} {found}" for at, found in read if isinstance(found, str)]
 
 
 def bad_lines(valves: Valves) -> list[str]:
@@ -101,5 +99,7 @@ def rules_for(valves: Valves, names: list[str]) -> dict[str, Rule]:
 
 
 def valves_for(valves: Valves, names: list[str]) -> Valves:
-    rules = rules_for(valves, names).values()
-    return valves.model_copy(update={rule.valve: rule.value for rule in rules})
+    """`context_window` stays the site's: it is also the window of the summary model."""
+    update = {valve: rule.value for valve, rule in rules_for(valves, names).items()}
+    update.pop("context_window", None)
+    return valves.model_copy(update=update)
