@@ -1,5 +1,6 @@
 """The status line: what happened, in a user's words, with the news first."""
 
+from collections import Counter
 from typing import NamedTuple
 
 from ..chat.messages import Message
@@ -11,6 +12,7 @@ from ..steps.view import Event, View
 
 NOTABLE_TOKENS = 1000
 MOST_EVENTS = 3  # each makes the host rewrite the whole chat
+PART_SHOWN = "only part of the attached text shown"
 TOO_LARGE = "Too large for the {}: shorten your message, files, system prompt or tools."
 
 
@@ -28,69 +30,46 @@ def status_event(text: str, done: bool = True) -> Message:
 
 
 def window_words(window: Window, is_admin: bool) -> str:
-    source = (
-        window.source if window.is_known else f"{window.source}; set context_window"
-    )
-    return f"{short(window.tokens)} window" + f" ({source})" * is_admin
+    words = f"{short(window.tokens)} window"
+    advice = "" if window.is_known else "; set context_window"
+    return f"{words} ({window.source}{advice})" if is_admin else words
 
 
 def losses(outcome: Outcome) -> dict[str, str]:
     """By kind, the gravest first."""
-    view, events = outcome.view, outcome.view.events
-    images = events.get(Event.IMAGES_LEFT_OUT, 0) + events.get(
-        Event.OLD_IMAGES_LEFT_OUT, 0
-    )
-    in_loop = events.get(Event.LOOP_RESULTS_LEFT_OUT, 0)
-    notable = in_loop or outcome.before - outcome.after >= NOTABLE_TOKENS
-    results = (in_loop + events.get(Event.OLD_RESULTS_LEFT_OUT, 0)) * bool(notable)
-    percent, shortened = events.get(Event.DOCUMENT_PERCENT_SHOWN, 0), events.get(
-        Event.TEXTS_SHORTENED, 0
-    )
+    turns, events = outcome.view.left_out_turns, Counter(outcome.view.events)
+    percent, texts = events[Event.DOCUMENT_PERCENT_SHOWN], events[Event.TEXTS_SHORTENED]
+    images = events[Event.IMAGES_LEFT_OUT] + events[Event.OLD_IMAGES_LEFT_OUT]
+    in_loop = events[Event.LOOP_RESULTS_LEFT_OUT]
+    is_notable = in_loop or outcome.before - outcome.after >= NOTABLE_TOKENS
+    results = in_loop + events[Event.OLD_RESULTS_LEFT_OUT] if is_notable else 0
+    results_kind = "loop" if in_loop else "results"
     found = [
-        (
-            "turns",
-            view.left_out_turns,
-            f"{counted(view.left_out_turns, 'earlier turn')} left out",
-        ),
-        (
-            "document",
-            percent,
-            f"only part of the attached text shown, about {percent}%",
-        ),
-        ("texts", shortened, f"{counted(shortened, 'long text')} shortened"),
+        ("turns", turns, f"{counted(turns, 'earlier turn')} left out"),
+        ("document", percent, f"{PART_SHOWN}, about {percent}%"),
+        ("texts", texts, f"{counted(texts, 'long text')} shortened"),
         ("images", images, f"{counted(images, 'image')} left out"),
-        (
-            "loop" if in_loop else "results",
-            results,
-            f"{counted(results, 'older tool result')} left out",
-        ),
+        (results_kind, results, f"{counted(results, 'older tool result')} left out"),
     ]
     return {kind: words for kind, number, words in found if number}
 
 
 def news_of(outcome: Outcome, settings: Settings, is_admin: bool) -> dict[str, str]:
     """By kind. Empty if nothing is worth telling."""
-    view, why, window = (
-        outcome.view,
-        outcome.fallback,
-        window_words(settings.window, is_admin),
-    )
-    if Event.TOO_LARGE in view.events:
-        return {"too large": TOO_LARGE.format(window)}
+    view, why = outcome.view, outcome.fallback
     lost, news = losses(outcome), {}
     was_cut = Event.CUT_TO_FIT in view.events or "document" in lost
     if lost or was_cut:
         words = ", ".join(lost.values()) or "older parts shortened"
-        words += (
-            f" to fit the {window}" * was_cut
-            + "; the model can look them up" * settings.has_recall_tool
-        )
+        if was_cut:
+            words += f" to fit the {window_words(settings.window, is_admin)}"
+        if settings.has_recall_tool:
+            words += "; the model can look them up"
         news[" ".join([*lost, "cut" * was_cut])] = words
     if why and not why.is_wanted:
         # Valve names mean nothing to a user.
-        reason = (
-            why if is_admin or "_" not in str(why) else "the summarizer is not set up"
-        )
+        is_plain = is_admin or "_" not in str(why)
+        reason = why if is_plain else "the summarizer is not set up"
         news["fallback"] = f"no new summary: {reason}"
     if settings.is_oversize:
         news["oversize"] = "past the size limit, so nothing is summarized or searched"
@@ -99,17 +78,23 @@ def news_of(outcome: Outcome, settings: Settings, is_admin: bool) -> dict[str, s
     return news
 
 
+def lesson_line(learned: Window, model_id: str, is_admin: bool) -> str:
+    size = ("" if learned.source == "learned" else "about ") + short(learned.tokens)
+    line = (
+        f"This model takes only {size} tokens. Try again: the chat will now be fitted."
+    )
+    rule = f"{model_id}: context_window={learned.tokens}"
+    return f'{line} To keep this, add "{rule}" to Model Settings.' if is_admin else line
+
+
 class Status:
     """Speaks when a reply begins, when something new happens, and with the figures of the
     last request when it ends. `problems` are for an admin."""
 
     def __init__(self, caller: Caller, settings: Settings, problems: list[str]) -> None:
         self.caller, self.settings = caller, settings
-        self.warning = [
-            f"Context Filter setting: {problem}"
-            for problem in problems[:1]
-            if caller.is_admin
-        ]
+        told = problems[:1] if caller.is_admin else []
+        self.warning = [f"Context Filter setting: {problem}" for problem in told]
         self.events = 0
         self.kinds: set[str] = set()
         self.shown = self.latest = ""
@@ -120,39 +105,33 @@ class Status:
         await self.caller.emit(status_event(line[:1].upper() + line[1:], done))
 
     async def wait(self) -> None:
-        if (
-            self.settings.valves.show_status
-            and self.events < MOST_EVENTS - 1
-            and not self.is_waiting
-        ):
+        """Only as the first event: its end and the last figures take the other two."""
+        if self.settings.valves.show_status and not self.events:
             await self.say("Summarizing earlier turns…", done=False)
 
     async def update(self, outcome: Outcome | None) -> None:
         """None is for a request that went out as it came."""
-        news = news_of(outcome, self.settings, self.caller.is_admin) if outcome else {}
-        figures = (
-            [f"{short(outcome.before)} → {short(outcome.after)} tokens"]
-            if outcome and news
-            else []
-        )
-        if "too large" in news:
-            figures = []
-        elif not self.settings.valves.show_status:
-            news, figures = {}, []
+        is_admin, figures = self.caller.is_admin, []
+        news: dict[str, str] = {}
+        if outcome and Event.TOO_LARGE in outcome.view.events:
+            window = window_words(self.settings.window, is_admin)
+            news = {"too large": TOO_LARGE.format(window)}
+        elif outcome and self.settings.valves.show_status:
+            if news := news_of(outcome, self.settings, is_admin):
+                figures = [f"{short(outcome.before)} → {short(outcome.after)} tokens"]
         self.latest = " · ".join([*self.warning, *news.values(), *figures])
         is_new = not self.events or not self.kinds.issuperset(news)
         self.kinds.update(news)
-        if self.is_waiting or (
-            self.latest and is_new and self.events < MOST_EVENTS - 1
-        ):
+        if self.is_waiting:
             await self.say(self.latest or "Earlier turns are all shown")
+        elif self.latest and is_new and self.events < MOST_EVENTS - 1:
+            await self.say(self.latest)
 
     async def close(self, learned: Window | None = None) -> None:
         if learned:
-            self.latest = f"This model takes only {'' if learned.source == 'learned' else 'about '}{short(learned.tokens)} tokens. Try again: the chat will now be fitted."
-            if self.caller.is_admin:
-                line = f"{self.settings.model.ids[0]}: context_window={learned.tokens}"
-                self.latest += f' To keep this, add "{line}" to Model Settings.'
-        if self.is_waiting or self.latest not in ("", self.shown):
-            self.latest = self.latest or "Stopped while summarizing earlier turns"
+            model_id = self.settings.model.ids[0]
+            self.latest = lesson_line(learned, model_id, self.caller.is_admin)
+        elif self.is_waiting:
+            self.latest = "Stopped while summarizing earlier turns"
+        if self.latest not in ("", self.shown):
             await self.say(self.latest)
