@@ -35,16 +35,10 @@ class Caller:
         emitter: Emitter | None = None,
         function_id: str = "",
     ) -> "Caller":
+        # An empty dict stays the same object: without a message id, that tells its reply.
         given = {} if metadata is None else metadata
-        return cls(
-            user or {},
-            given,
-            model or {},
-            request,
-            emitter,
-            function_id,
-            metadata is not None,
-        )
+        means = request, emitter, function_id
+        return cls(user or {}, given, model or {}, *means, metadata is not None)
 
     @property
     def version(self) -> tuple[int, ...]:
@@ -76,11 +70,9 @@ class Caller:
 
     @property
     def reply_id(self) -> object:
-        return (
-            (self.user_id, self.chat_id, self.message_id)
-            if self.message_id
-            else id(self.metadata)
-        )
+        if not self.message_id:
+            return id(self.metadata)
+        return self.user_id, self.chat_id, self.message_id
 
     @property
     def patterns(self) -> list[str]:
@@ -115,44 +107,33 @@ class Caller:
     @property
     def typed(self) -> str:
         """The running message before the host added documents to it."""
-        return str(
-            self.metadata.get("base_user_prompt")
-            or self.metadata.get("user_prompt")
-            or ""
-        )
+        return self.first_of("base_user_prompt", "user_prompt")
 
     @property
     def own_system(self) -> str:
         """The same for the system text, with the model's own prompt before it."""
-        return str(
-            self.metadata.get("base_system_prompt")
-            or self.metadata.get("system_prompt")
-            or ""
-        )
+        return self.first_of("base_system_prompt", "system_prompt")
+
+    def first_of(self, *keys: str) -> str:
+        return str(next(filter(None, map(self.metadata.get, keys)), ""))
 
     def later_system(self, head: list[Message], params: Message) -> str:
         """The model's own system prompt, which the host adds after the filters."""
         chats_own, whole = text_of(head[0]) if head else "", self.own_system
         # The chat's own system text ends `whole`, and documents may follow it in the chat.
         at = whole.find(chats_own[:40]) if chats_own else -1
-        filled_in = (
-            whole[:at] if at >= 0 and chats_own.startswith(whole[at:]) else whole
-        )
-        return filled_in.strip() or str(params.get("system") or "")
+        if at >= 0 and chats_own.startswith(whole[at:]):
+            whole = whole[:at]
+        return whole.strip() or str(params.get("system") or "")
 
     def offer(self, body: Message, spec: Message, run: object) -> Message:
         """The body with a tool, which is registered for the host to run."""
-        self.metadata["tools"] = (self.metadata.get("tools") or {}) | {
-            spec["name"]: {"spec": spec, "callable": run}
-        }
+        entry = {spec["name"]: {"spec": spec, "callable": run}}
+        self.metadata["tools"] = (self.metadata.get("tools") or {}) | entry
         if spec["name"] in tool_names(body):
             return body
-        return body | {
-            "tools": [
-                *(body.get("tools") or []),
-                {"type": "function", "function": spec},
-            ]
-        }
+        tool = {"type": "function", "function": spec}
+        return body | {"tools": [*(body.get("tools") or []), tool]}
 
     def can_offer(self, body: Message, spec: Message) -> bool:
         """Not if the name is taken, or if the tools are a client's, which would get a call
@@ -161,11 +142,8 @@ class Caller:
         taken = spec["name"] in (*runnable, *tool_names(body))
         ours = dig(runnable.get(spec["name"]), "spec") is spec
         clients = body.get("tools") is not None and not runnable
-        return (
-            self.runs_tools
-            and bool(body.get("stream"))
-            and (ours or not (taken or clients))
-        )
+        is_free = ours or not (taken or clients)
+        return self.runs_tools and bool(body.get("stream")) and is_free
 
     async def emit(self, event: Message) -> None:
         if self.emitter:

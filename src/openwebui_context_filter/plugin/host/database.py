@@ -22,11 +22,8 @@ class Table(ABC):
     def __init__(self) -> None:
         import sqlalchemy as sql
 
-        self.sql, self.engine, self.is_there = (
-            sql,
-            internal("internal.db", "engine"),
-            False,
-        )
+        self.sql, self.engine = sql, internal("internal.db", "engine")
+        self.is_there = False
         schema = internal("env", "DATABASE_SCHEMA")
         self.chats = sql.table("chat", sql.column("id"), schema=schema)
         self.table = self.define(sql, sql.MetaData(schema=schema))
@@ -52,6 +49,10 @@ class Table(ABC):
     def rows(self, query: Any) -> list[Any]:
         with self.engine.connect() as db:
             return list(db.execute(query))
+
+    def select(self, *conditions: Any) -> list[Any]:
+        query = self.table.select().where(*conditions)
+        return self.rows(query) if self.exists() else []
 
     def delete(self, *conditions: Any) -> int:
         if not self.exists():
@@ -91,11 +92,10 @@ class Database(Generic[OwnTable]):
         """None if there is no database, or if it fails."""
         if not host_version() or time.monotonic() < self.resting_until:
             return None
+        loop = asyncio.get_running_loop()
         try:
             async with asyncio.timeout(DATABASE_SECONDS):
-                return await asyncio.get_running_loop().run_in_executor(
-                    self.threads, self.attempt, action
-                )
+                return await loop.run_in_executor(self.threads, self.attempt, action)
         except Exception as error:
             log("store_failed", logging.WARNING, error=type(error).__name__)
             self.resting_until = time.monotonic() + 2 * DATABASE_SECONDS

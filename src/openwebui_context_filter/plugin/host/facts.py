@@ -23,11 +23,7 @@ class FactTable(Table):
         )
 
     def load(self, keys: list[str]) -> dict[str, Fact]:
-        rows = (
-            self.rows(self.table.select().where(self.table.c.key.in_(keys)))
-            if self.exists()
-            else []
-        )
+        rows = self.select(self.table.c.key.in_(keys))
         return {row.key: Fact(row.value, row.until) for row in rows}
 
     def save(self, key: str, fact: Fact) -> bool:
@@ -35,6 +31,9 @@ class FactTable(Table):
             db.execute(self.table.delete().where(self.table.c.key == key))
             db.execute(self.table.insert().values(key=key, **fact._asdict()))
         return True
+
+    def remove(self, key: str) -> int:
+        return self.delete(self.table.c.key == key)
 
     def sweep(self) -> None:
         self.delete(self.table.c.until < time.time())
@@ -50,9 +49,8 @@ class Facts:
     async def get(self, *keys: str) -> list[str]:
         stored = await self.database.run(lambda table: table.load(list(keys))) or {}
         facts = (stored.get(key) or self.memory.get(key) for key in keys)
-        return [
-            fact.value if fact and fact.until > time.time() else "" for fact in facts
-        ]
+        now = time.time()
+        return [fact.value if fact and fact.until > now else "" for fact in facts]
 
     async def set(self, key: str, value: str, seconds: float) -> None:
         fact = self.memory[key] = Fact(value, time.time() + seconds)
@@ -61,7 +59,5 @@ class Facts:
 
     async def take(self, key: str) -> bool:
         """Removes it. True for only one of the callers that try."""
-        stored = await self.database.run(
-            lambda table: table.delete(table.table.c.key == key)
-        )
+        stored = await self.database.run(lambda table: table.remove(key))
         return bool(self.memory.pop(key, None) or stored)

@@ -19,6 +19,8 @@ from .setup import valves_of
 from .status import status_event
 from .worker import Worker
 
+FAILED_LINE = "Context Filter failed; the chat is sent whole."
+
 
 class Replies:
     def __init__(self, worker: Worker) -> None:
@@ -34,59 +36,45 @@ class Replies:
         """Whatever fails, the request goes out as it came."""
         site = self.worker.valves()  # read once: the host reassigns it for each call
         model = caller.model.get("id") or body.get("model")
-        LOG_IDS.set(
-            {"chat": caller.chat_id, "user": caller.user_id, "model": str(model or "")}
-        )
+        ids = {"chat": caller.chat_id, "user": caller.user_id}
+        LOG_IDS.set(ids | {"model": str(model or "")})
         try:
             # With a stateful Responses API the provider holds the history.
-            if (
-                SUMMARIZING.get()
-                or body.get("previous_response_id")
-                or not has_turns(body)
-            ):
+            is_stateful = body.get("previous_response_id")
+            if SUMMARIZING.get() or is_stateful or not has_turns(body):
                 return body
             self.worker.keep_swept()
             return await work(body, caller, site)
         except Exception as error:
             log_error("internal_error", error)
             if site.show_status:
-                await caller.emit(
-                    status_event("Context Filter failed; the chat is sent whole.")
-                )
+                await caller.emit(status_event(FAILED_LINE))
             return body
 
     async def before_tools(
         self, body: Message, caller: Caller, site: Valves
     ) -> Message:
-        if not caller.tags_files:
-            return (
-                body
-                if caller.has_request_hook
-                else await self.filtered(body, caller, site, final=False)
-            )
         if caller.has_request_hook:
-            valves = valves_of(
-                site, await model_of(caller, caller.model, body), caller
-            )[0]
-            keeps_images = (
-                valves.mode in ("off", "fit")
-                or valves.keep_tools
-                or valves.keep_tool_turns
-            )
-            return (
-                body
-                if keeps_images
-                else body | {"messages": without_answered_images(body["messages"])}
-            )
-        messages = await with_file_tags(caller, body["messages"])
+            return await self.ready_for_tags(body, caller, site)
+        came = body["messages"]
+        tagged = await with_file_tags(caller, came) if caller.tags_files else came
+        if tagged is came:
+            return await self.filtered(body, caller, site, final=False)
         sent = await self.filtered(
-            body | {"messages": messages}, caller, site, final=False
+            body | {"messages": tagged}, caller, site, final=False
         )
-        return (
-            sent
-            if messages is body["messages"]
-            else sent | {"messages": refusing_tags(sent["messages"])}
-        )
+        return sent | {"messages": refusing_tags(sent["messages"])}
+
+    async def ready_for_tags(
+        self, body: Message, caller: Caller, site: Valves
+    ) -> Message:
+        """The host would take tool images for questions, and give them their tags."""
+        if not caller.tags_files:
+            return body
+        valves, _ = valves_of(site, await model_of(caller, caller.model, body), caller)
+        if valves.mode in ("off", "fit") or valves.keep_tools or valves.keep_tool_turns:
+            return body
+        return body | {"messages": without_answered_images(body["messages"])}
 
     async def filtered(
         self, body: Message, caller: Caller, site: Valves, final: bool = True

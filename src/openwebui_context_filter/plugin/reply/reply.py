@@ -44,9 +44,8 @@ def tools_of(body: Message) -> str:
 
 def would_overflow(body: Message, settings: Settings) -> bool:
     added = [{"content": tools_of(body)}, {"content": settings.later_system}]
-    fits = settings.ruler.within(
-        body["messages"] + added, comfortable(settings) - settings.headroom
-    )
+    limit = comfortable(settings) - settings.headroom
+    fits = settings.ruler.within(body["messages"] + added, limit)
     return not fits or bool(excess_images(body["messages"], settings))
 
 
@@ -59,13 +58,8 @@ class Reply:
         status: Status,
         progress: Progress,
     ) -> None:
-        self.settings, self.caller, self.worker, self.status = (
-            settings,
-            caller,
-            worker,
-            status,
-        )
-        self.progress = progress
+        self.settings, self.caller, self.worker = settings, caller, worker
+        self.status, self.progress = status, progress
         self.supply = Supply(worker.jobs, caller, self.route, self.ban)
         self.recall = Recall(settings)
         self.session: Session | None = None
@@ -102,9 +96,8 @@ class Reply:
 
     @property
     def is_summarizing(self) -> bool:
-        return (
-            bool(self.settings.valves.summary_model) and not self.settings.is_oversize
-        )
+        settings = self.settings
+        return bool(settings.valves.summary_model) and not settings.is_oversize
 
     async def filtered(self, body: Message) -> Message:
         """`progress` holds the chat of this body."""
@@ -125,20 +118,16 @@ class Reply:
                 chat, settings, self.caller, self.worker.facts
             )
             body = body | {"user": self.session.id}
-            chat = (
-                chat
-                if self.session.is_new
-                else Chat(chat.head, chat.turns[len(chat.finished) :])
-            )
+            if not self.session.is_new:
+                chat = Chat(chat.head, chat.turns[len(chat.finished) :])
 
         decision = Decision(self.progress.summary)
         if self.is_summarizing and not self.progress.base:
             decision = await self.supply.get(Plan(chat, settings), self.status.wait)
         view = await self.built(chat, decision.summary, tools_of(body))
         if self.is_summarizing and (dropped := self.turns_to_summarize(view)):
-            decision = await self.supply.get(
-                Plan(chat, settings, at_least=dropped), self.status.wait
-            )
+            plan = Plan(chat, settings, at_least=dropped)
+            decision = await self.supply.get(plan, self.status.wait)
             view = await self.built(chat, decision.summary, view.tools)
 
         sent, outcome = await asyncio.to_thread(self.sent, body, chat, view, decision)
@@ -151,11 +140,8 @@ class Reply:
         def work() -> View:
             view, last = View.of(chat, summary.memory, tools), self.progress.view
             if last:
-                view = replace(
-                    view,
-                    excerpts=last.excerpts,
-                    matches=last.matches if matches is None else matches,
-                )
+                found = last.matches if matches is None else matches
+                view = replace(view, excerpts=last.excerpts, matches=found)
             return build(view, self.settings)
 
         return await asyncio.to_thread(work)
@@ -163,9 +149,8 @@ class Reply:
     def turns_to_summarize(self, view: View) -> int:
         """Those that Fit has left out, if there is room to send their summary."""
         trimmed = trim(replace(view, start=view.summary.turns), self.settings).start
-        return view.start * (
-            view.start > trimmed and Event.NO_ROOM_FOR_SUMMARY not in view.events
-        )
+        has_room = Event.NO_ROOM_FOR_SUMMARY not in view.events
+        return view.start if has_room and view.start > trimmed else 0
 
     def sent(
         self, body: Message, chat: Chat, view: View, decision: Decision
@@ -201,24 +186,23 @@ class Reply:
 
     async def end(self, answer: str | None) -> None:
         """`answer` is None after a stop or an error, when `outlet` does not come."""
-        progress, facts = self.progress, self.worker.facts
         await self.status.close(await self.lesson())
-        if self.session and answer is not None:
-            await self.session._replace(answer=fingerprint(answer)).save(facts)
-        if (
-            self.settings.valves.show_summary
-            and progress.summary.text
-            and self.caller.chat_id
-            and answer is not None
-        ):
-            await show_summary(progress.summary, progress.chat, self.caller, facts)
-        if self.is_summarizing and progress.view:
+        if answer is not None:
+            await self.remember(answer)
+        if self.is_summarizing and self.progress.view:
             self.worker.spawn(lambda: self.prepare_next(answer))
 
+    async def remember(self, answer: str) -> None:
+        summary, facts = self.progress.summary, self.worker.facts
+        if self.session:
+            await self.session._replace(answer=fingerprint(answer)).save(facts)
+        if self.settings.valves.show_summary and summary.text and self.caller.chat_id:
+            await show_summary(summary, self.progress.chat, self.caller, facts)
+
     async def lesson(self) -> Window | None:
-        if self.settings.valves.mode in ("off", "agent") or not (
-            error := await saved_error(self.caller)
-        ):
+        can_learn = self.settings.valves.mode not in ("off", "agent")
+        error = await saved_error(self.caller) if can_learn else ""
+        if not error:
             return None
         view = self.progress.view
         sent = everything(view, self.settings) if view else self.progress.chat.messages
@@ -227,9 +211,8 @@ class Reply:
     async def prepare_next(self, answer: str | None) -> None:
         """Makes the summary that the next request would otherwise wait for."""
         tools = self.progress.view.tools if self.progress.view else ""
-        for plan in await asyncio.to_thread(
-            next_plans, self.progress.chat, answer, self.settings
-        ):
+        chat = self.progress.chat
+        for plan in await asyncio.to_thread(next_plans, chat, answer, self.settings):
             summary = await self.supply.prepare(plan)
             view = await self.built(plan.chat, summary, tools, matches="")
             if dropped := self.turns_to_summarize(view):

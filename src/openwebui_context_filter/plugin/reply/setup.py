@@ -25,26 +25,17 @@ MOST_CHARACTERS, MOST_MESSAGES = 100_000_000, 100_000
 def valves_of(site: Valves, model: Model, caller: Caller) -> tuple[Valves, list[str]]:
     """Those in force for this model and caller, and what is wrong with them."""
     valves = valves_for(site, model.names + caller.patterns)
-    return checked(
-        valves.model_copy(update=AGENT_VALVES) if valves.mode == "agent" else valves
-    )
+    if valves.mode == "agent":
+        valves = valves.model_copy(update=AGENT_VALVES)
+    return checked(valves)
 
 
 async def problems_of(site: Valves, model: Model, caller: Caller) -> list[str]:
     """Only an admin's request pays for looking up the summary model."""
     valves, problems = valves_of(site, model, caller)
-    is_listed = valves.summary_model and not (
-        valves.summary_base_url or is_same(valves)
-    )
-    if (
-        is_listed
-        and caller.is_admin
-        and caller.version
-        and not await listed(caller, valves.summary_model)
-    ):
-        problems.append(
-            f"summary_model {valves.summary_model!r} is not in the model list"
-        )
+    name = "" if valves.summary_base_url or is_same(valves) else valves.summary_model
+    if name and caller.is_admin and caller.version and not await listed(caller, name):
+        problems.append(f"summary_model {name!r} is not in the model list")
     return problems + bad_lines(site)
 
 
@@ -65,24 +56,19 @@ async def settings_for(
     worker: Worker,
     final: bool,
 ) -> Settings:
-    valves, window = valves_of(site, model, caller)[0], await window_for(
-        site, model, caller, worker
-    )
-    characters = await asyncio.to_thread(
-        lambda: sum(map(len, map(text_of, body["messages"])))
-    )
-    if (
-        oversize := characters > MOST_CHARACTERS
-        or len(body["messages"]) > MOST_MESSAGES
-    ):
+    valves, _ = valves_of(site, model, caller)
+    window = await window_for(site, model, caller, worker)
+    messages = body["messages"]
+    characters = await asyncio.to_thread(sum, map(len, map(text_of, messages)))
+    oversize = characters > MOST_CHARACTERS or len(messages) > MOST_MESSAGES
+    if oversize:
         log("oversize", logging.WARNING, characters=characters)
     takes_tools = body.get("tools") or model.takes_tools or valves.recall == "always"
     wants_recall = final and takes_tools and valves.recall != "never" and not oversize
     has_recall = bool(wants_recall) and caller.can_offer(body, RECALL_SPEC)
     gets_tools = not final and caller.adds_tools(body)
-    has_tools = (
-        bool(body.get("tools")) or has_recall or (gets_tools and caller.calls_natively)
-    )
+    gets_native_tools = gets_tools and caller.calls_natively
+    has_tools = bool(body.get("tools")) or has_recall or gets_native_tools
     # Tool specs, files and the whole tool loop come after `inlet`.
     headroom = max(window.tokens // 3, 6000) if gets_tools else window.tokens // 10
     return Settings(

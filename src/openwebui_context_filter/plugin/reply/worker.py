@@ -3,6 +3,7 @@
 import asyncio
 import weakref
 from collections.abc import Callable, Coroutine
+from contextvars import Context
 from typing import Any
 
 from ..host.facts import Facts, FactTable
@@ -39,7 +40,9 @@ class Worker:
 
     def keep_swept(self) -> None:
         if self.sweeper is None and host_version():
-            self.sweeper = asyncio.create_task(sweep_while_loaded(weakref.ref(self)))
+            sweep = sweep_while_loaded(weakref.ref(self))
+            # Its log lines are not about the chat that happened to start it.
+            self.sweeper = asyncio.create_task(sweep, context=Context())
 
 
 async def sweep_while_loaded(loaded: Callable[[], Worker | None]) -> None:

@@ -14,14 +14,12 @@ def next_turn(chat: Chat, settings: Settings) -> Turn:
     """The largest of late: the history may have to make room for one like it."""
 
     def unanswered(turn: Turn) -> Turn:
-        loop = flat(
-            r.messages for r in turn.rounds if r.calls and not settings.headroom
-        )
+        rounds = [] if settings.headroom else turn.rounds
+        loop = flat(round_.messages for round_ in rounds if round_.calls)
         return Turn(turn.question, loop, turn.status_lines)
 
-    return max(
-        map(unanswered, chat.turns[-LATELY:]), key=lambda t: CL100K.rough(t.messages)
-    )
+    recent = map(unanswered, chat.turns[-LATELY:])
+    return max(recent, key=lambda turn: CL100K.rough(turn.messages))
 
 
 def next_plans(chat: Chat, answer: str | None, settings: Settings) -> list[Plan]:
@@ -29,20 +27,15 @@ def next_plans(chat: Chat, answer: str | None, settings: Settings) -> list[Plan]
     and a low one, and a summary covers that turn only if nothing else will do. An answer
     that was not told is taken to be like the one before."""
     *earlier, last = chat.turns
-    question = (
-        with_text(last.question, settings.typed) if settings.typed else last.question
-    )
-    coming = next_turn(chat, settings)
+    typed, coming = settings.typed, next_turn(chat, settings)
+    question = with_text(last.question, typed) if typed else last.question
 
     def ended(text: str) -> Chat:
         end: Message = {"role": "assistant", "content": text}
-        return Chat(
-            chat.head,
-            [*earlier, Turn(question, [*last.replies, end], last.status_lines), coming],
-        )
+        answered = Turn(question, [*last.replies, end], last.status_lines)
+        return Chat(chat.head, [*earlier, answered, coming])
 
     likely = (earlier[-1].answer if earlier else "") if answer is None else answer
-    plans = [
-        Plan(ended(text), settings, guessed=1) for text in (likely + PADDING, likely)
-    ]
-    return plans + [Plan(plans[-1].chat, settings)] * bool(answer)
+    high, low = ended(likely + PADDING), ended(likely)
+    plans = [Plan(high, settings, guessed=1), Plan(low, settings, guessed=1)]
+    return [*plans, Plan(low, settings)] if answer else plans

@@ -57,17 +57,15 @@ class Plan:
             return "compress_trigger_turns"
         if uncovered > valves.max_recent_turns:
             return "max_recent_turns"
-        if not CL100K.within(
-            [{"content": summary.text}, *self.prose(summary.turns)], self.budget
-        ):
+        history = [{"content": summary.text}, *self.prose(summary.turns)]
+        if not CL100K.within(history, self.budget):
             return "token_budget"
         return "window" if summary.turns < self.at_least else ""
 
     def current(self, known: list[Summary]) -> Summary:
         whole = [summary for summary in known if not summary.progress]
-        *_, earlier, newest = [NO_SUMMARY] * 2 + [
-            s for s in whole if s.turns <= self.foldable
-        ]
+        usable = [summary for summary in whole if summary.turns <= self.foldable]
+        *_, earlier, newest = NO_SUMMARY, NO_SUMMARY, *usable
         # A summary made early waits until it is due, to keep the cached prefix.
         summary = newest if self.trigger(earlier) else earlier
         if whole and summary.turns < self.at_least:
@@ -82,18 +80,14 @@ class Plan:
             return 0
         if trigger != "token_budget":
             return self.foldable
-        folded, frozen = self.prose(summary.turns, self.foldable), self.prose(
-            self.foldable
-        )
+        folded = self.prose(summary.turns, self.foldable)
+        frozen = self.prose(self.foldable)
         # A call must bring the history well under the budget, or halve it. Otherwise it
         # would be due again in the next turn.
         goal = self.budget * 3 // 4 if summary.turns else self.budget
         helps = CL100K.within([{"content": summary.text}, *frozen], goal)
-        return (
-            self.foldable
-            if helps or CL100K.rough(folded) >= CL100K.rough(frozen)
-            else 0
-        )
+        halves = CL100K.rough(folded) >= CL100K.rough(frozen)
+        return self.foldable if helps or halves else 0
 
     def decide(self, known: list[Summary]) -> Decision:
         """`known` are the summaries of this branch, the shortest reach first."""

@@ -43,15 +43,11 @@ def transcript(turn: Turn) -> str:
         results = [call for call in turn.calls if call.result][-QUOTED_RESULTS:]
         most = QUOTED_CHARACTERS // max(1, len(results))
         excerpts = [f"{quoted(c.name, 64)}: {quoted(c.result, most)}" for c in results]
-        records.append(
-            record(
-                "past_tools", "\n".join([call_list(turn.calls, Names(), 0), *excerpts])
-            )
-        )
+        lines = [call_list(turn.calls, Names(), 0), *excerpts]
+        records.append(record("past_tools", "\n".join(lines)))
     stopped = not turn.answer or bool(turn.rounds[-1].calls)
-    records.append(
-        record("past_reply", "\n".join([turn.answer, NOT_ANSWERED * stopped]).strip())
-    )
+    said = f"{turn.answer}\n{NOT_ANSWERED}" if stopped else turn.answer
+    records.append(record("past_reply", said.strip()))
     return BASE64.sub("…", "\n".join(records)) + "\n"
 
 

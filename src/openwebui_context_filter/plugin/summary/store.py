@@ -3,9 +3,9 @@
 import asyncio
 import contextlib
 import uuid
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 
-from ..chat.cache import Recent
+from ..chat.cache import Recent, Value
 from ..host.database import Database
 from .table import LEASE_SECONDS, Scope, Summary, SummaryTable
 
@@ -19,17 +19,18 @@ class Store:
 
     def on_branch(self, scope: Scope, prefixes: Sequence[str]) -> list[Summary]:
         """Those that belong to these very turns, the shortest reach first."""
-        return list(
-            filter(None, [self.memory.get((scope, prefix)) for prefix in prefixes])
-        )
+        known = (self.memory.get((scope, prefix)) for prefix in prefixes)
+        return list(filter(None, known))
+
+    async def in_table(
+        self, scope: Scope, action: Callable[[SummaryTable], Value]
+    ) -> Value | None:
+        """None if the chat is not a saved one, or if the table cannot be asked."""
+        return await self.database.run(action) if scope.is_saved else None
 
     async def load(self, scope: Scope) -> list[Summary] | None:
-        """Takes in what any worker stored. None if the table cannot be asked."""
-        stored = (
-            await self.database.run(lambda table: table.load(scope))
-            if scope.is_saved
-            else None
-        )
+        """Takes in what any worker stored."""
+        stored = await self.in_table(scope, lambda table: table.load(scope))
         for summary in reversed(stored or []):
             known = self.memory.get((scope, summary.prefix))
             if not known or known.progress or not summary.progress:
@@ -39,33 +40,22 @@ class Store:
     async def save(self, scope: Scope, summary: Summary, replaces: str = "") -> None:
         self.memory.pop((scope, replaces), None)
         self.memory[scope, summary.prefix] = summary
-        if scope.is_saved:
-            await self.database.run(lambda table: table.save(scope, summary, replaces))
+        await self.in_table(scope, lambda table: table.save(scope, summary, replaces))
 
     async def forget(self, scope: Scope, summaries: list[Summary]) -> None:
         for summary in summaries:
             self.memory.pop((scope, summary.prefix), None)
-        await self.database.run(lambda table: table.forget(scope, summaries))
+        await self.in_table(scope, lambda table: table.forget(scope, summaries))
 
     async def has_chat(self, scope: Scope) -> bool | None:
-        """None if that cannot be known."""
-        return (
-            await self.database.run(lambda t: t.has_chat(scope.chat_id))
-            if scope.is_saved
-            else None
-        )
+        return await self.in_table(scope, lambda table: table.has_chat(scope.chat_id))
 
     @contextlib.asynccontextmanager
     async def lease(self, scope: Scope) -> AsyncIterator[None]:
         """Waits until no other worker is summarizing this chat."""
-        if not scope.is_saved:
-            yield
-            return
 
         async def claim() -> bool | None:
-            return await self.database.run(
-                lambda table: table.claim(scope, self.holder)
-            )
+            return await self.in_table(scope, lambda t: t.claim(scope, self.holder))
 
         async def renew() -> None:
             while True:
@@ -79,4 +69,4 @@ class Store:
             yield
         finally:
             renewing.cancel()
-            await self.database.run(lambda table: table.release(scope, self.holder))
+            await self.in_table(scope, lambda table: table.release(scope, self.holder))

@@ -26,13 +26,8 @@ class Supply:
         route: Callable[[], Awaitable[Route]],
         ban: Callable[[], Awaitable[Skip | None]],
     ) -> None:
-        self.jobs, self.store, self.caller, self.route, self.ban = (
-            jobs,
-            jobs.store,
-            caller,
-            route,
-            ban,
-        )
+        self.jobs, self.store, self.caller = jobs, jobs.store, caller
+        self.route, self.ban = route, ban
         self.scope = Scope(caller.user_id, caller.chat_id, caller.is_saved)
         self.was_saved = False
         self.waited = 0.0
@@ -48,12 +43,10 @@ class Supply:
             return
         own = await asyncio.to_thread(lambda: set(chat.prefixes))
         if others := [summary for summary in stored if summary.prefix not in own]:
-            living = await living_prefixes(
-                self.caller, max(summary.turns for summary in others)
-            )
-            await self.store.forget(
-                self.scope, [s for s in others if s.prefix not in living]
-            )
+            depth = max(summary.turns for summary in others)
+            living = await living_prefixes(self.caller, depth)
+            gone = [summary for summary in others if summary.prefix not in living]
+            await self.store.forget(self.scope, gone)
         for summary in self.store.on_branch(self.scope, chat.prefixes)[-1:]:
             if summary not in stored:
                 await self.store.save(self.scope, summary)
@@ -69,9 +62,8 @@ class Supply:
             raise ban
 
     async def started(self, plan: Plan, due: int) -> Job | Skip:
-        return await self.ban() or self.jobs.start(
-            Order(self.scope, plan, self.route, self.check), due
-        )
+        order = Order(self.scope, plan, self.route, self.check)
+        return await self.ban() or self.jobs.start(order, due)
 
     async def get(self, plan: Plan, tell: Callable[[], Awaitable[None]]) -> Decision:
         """The best summary to be had, and the trigger that asked for a newer one."""
@@ -89,11 +81,8 @@ class Supply:
         if isinstance(job := await self.started(plan, due), Skip):
             log_fallback(job)
             return job
-        seconds = (
-            0
-            if job.overdue
-            else plan.settings.valves.summary_timeout_seconds - self.waited
-        )
+        patience = plan.settings.valves.summary_timeout_seconds - self.waited
+        seconds = 0 if job.overdue else patience
         began = time.monotonic()
         await asyncio.wait([job.task], timeout=min(QUIET_SECONDS, seconds))
         if not job.task.done() and seconds > QUIET_SECONDS:
@@ -109,9 +98,8 @@ class Supply:
     async def prepare(self, plan: Plan) -> Summary:
         """The same between replies, when nobody is waiting and nobody is told."""
         decision = await self.decided(plan)
-        if decision.due and isinstance(
-            job := await self.started(plan, decision.due), Job
-        ):
+        job = await self.started(plan, decision.due) if decision.due else None
+        if isinstance(job, Job):
             await asyncio.wait([job.task])
             decision = await self.decided(plan)
         return decision.summary

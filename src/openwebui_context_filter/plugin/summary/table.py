@@ -62,33 +62,27 @@ class SummaryTable(Table):
         return own & columns.prefix.in_(prefixes) if prefixes else own
 
     def insertion(self, scope: Scope, **values: Any) -> Any:
-        return self.table.insert().values(
-            user_id=scope.user_id, chat_id=scope.chat_id, **values
-        )
+        owner = {"user_id": scope.user_id, "chat_id": scope.chat_id}
+        return self.table.insert().values(owner | values)
 
     def load(self, scope: Scope) -> list[Summary]:
         """The newest first."""
         columns = self.table.c
-        wanted = (
-            self.of(scope)
-            & (columns.prefix != LEASE)
-            & (columns.format == TABLE_FORMAT)
-        )
-        query = self.table.select().where(wanted).order_by(columns.updated_at.desc())
+        is_summary = (columns.prefix != LEASE) & (columns.format == TABLE_FORMAT)
+        rows = self.select(self.of(scope), is_summary)
         return [
             Summary(
                 r.prefix, r.turns, r.text, tuple(json.loads(r.resources)), r.progress
             )
-            for r in (self.rows(query) if self.exists() else [])
+            for r in sorted(rows, key=lambda row: -row.updated_at)
         ]
 
     def save(self, scope: Scope, summary: Summary, replaces: str) -> None:
         if self.has_chat(scope.chat_id):
             values = asdict(summary) | {"resources": json.dumps(summary.resources)}
+            replaced = self.of(scope, summary.prefix, replaces)
             with self.begin() as db:
-                db.execute(
-                    self.table.delete().where(self.of(scope, summary.prefix, replaces))
-                )
+                db.execute(self.table.delete().where(replaced))
                 db.execute(self.insertion(scope, **values))
             self.forget(scope, self.load(scope)[ROWS_PER_CHAT:])
 
@@ -99,9 +93,8 @@ class SummaryTable(Table):
     def claim(self, scope: Scope, holder: str) -> bool:
         """Takes or renews the chat's lease. That of a killed worker runs out."""
         columns = self.table.c
-        free = (columns.text == holder) | (
-            columns.updated_at < time.time() - LEASE_SECONDS
-        )
+        has_run_out = columns.updated_at < time.time() - LEASE_SECONDS
+        free = (columns.text == holder) | has_run_out
         is_saved = self.has_chat(scope.chat_id)
         with contextlib.suppress(self.sql.exc.IntegrityError), self.begin() as db:
             db.execute(self.table.delete().where(self.of(scope, LEASE), free))
