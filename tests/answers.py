@@ -1,10 +1,59 @@
-"""What real gateways answer, for the unit tests and the real-host fault matrix."""
+"""What real gateways answer, for the unit tests and the real-host fault matrix, and how
+to tell what came of an answer."""
 
+import asyncio
 import json
+import re
+import threading
 
 from harness.gateway import Raw, completion, stream
+from harness.provider import said
 
 GOOD = "The user chose PostgreSQL."
+
+
+def summary_in(messages):
+    """The user's words stay beside a summary, so a test has to look at the summary alone."""
+    found = re.search(
+        r"not a new request\.\n(.*?)\n(?:Tools touched|Some later turns|The user's earlier"
+        r"|recall_context|</earlier_conversation>)",
+        "\n".join(map(said, messages)),
+        re.DOTALL,
+    )
+    return found[1] if found else ""
+
+
+def summarized(messages):
+    return sorted(map(int, re.findall(r"MARK-(\d+)", summary_in(messages))))
+
+
+def replies_in(messages):
+    texts = (said(message) for message in messages if message["role"] == "assistant")
+    return [
+        int(found[1]) for text in texts if (found := re.match(r"answer (\d+)", text))
+    ]
+
+
+def covered(messages):
+    """The turns that are in the summary or shown with their replies."""
+    return summarized(messages) + replies_in(messages)
+
+
+class Held:
+    """A step for the gateway that gives its summary once the test lets it go."""
+
+    def __init__(self, gateway):
+        self.gateway = gateway
+        self.arrival, self.release = threading.Event(), threading.Event()
+        gateway.faults.append(self)
+
+    def __call__(self, request):
+        self.arrival.set()
+        self.release.wait(60)
+        return self.gateway.summary(request)
+
+    async def arrived(self):
+        assert await asyncio.to_thread(self.arrival.wait, 60)
 
 
 def error(message, status=400, **fields):
@@ -143,6 +192,28 @@ OVERFLOWS = {
     "mistral": (error("too large for model with 4097 maximum context length"), 4097),
     "groq": (error("Please reduce the length of the messages"), 0),
     "cerebras": (Raw(400, ""), 0),
+    "moonshot": (error("Your request exceeded model token limit: 4097"), 4097),
+    "dashscope": (error("Range of input length should be [1, 4097]"), 4097),
+    "sglang": (
+        error(
+            "Input length (9000 tokens) exceeds the maximum allowed length (4097 tokens)"
+        ),
+        4097,
+    ),
+    "tgi": (
+        error("`inputs` tokens + `max_new_tokens` must be <= 4097. Given: 9000", 422),
+        4097,
+    ),
+    "copilot": (error("prompt token count of 9000 exceeds the limit of 4097"), 4097),
+    "zhipu": (error("Prompt exceeds max length"), 0),
+    "cohere": (
+        error(
+            "too many tokens: total number of tokens in the prompt cannot exceed 4097"
+        ),
+        4097,
+    ),
+    "in chinese": (error("输入长度超过了模型的最大长度限制"), 0),
+    "as the answer": (ok("Error: maximum context length is 4097 tokens"), 0),
     "per minute": (
         error(
             "Request too large for m on tokens per min (TPM): Limit 4097, Requested 9000",
@@ -160,9 +231,7 @@ USABLE = {
     "mismatched": ok(f"<analysis>hm</think>{GOOD}"),
     "parts": ok([{"type": "reasoning", "text": "hm"}, {"type": "text", "text": GOOD}]),
     "sse": Raw(200, ": ping\n\n" + stream(delta(GOOD[:9]), delta(GOOD[9:], "stop"))),
-    "json then done": Raw(
-        200, json.dumps(completion(GOOD)) + "data: [DONE]"
-    ),  # noqa: UP031
+    "json then done": Raw(200, json.dumps(completion(GOOD)) + "data: [DONE]"),
 }
 
 # One of these, and then the call is made again.

@@ -1,9 +1,12 @@
-"""The hash that ties a summary to its turns, which a worker remembers in stretches."""
+"""The hash that ties a summary to its turns."""
 
 import pytest
 
 from harness.workloads import call
+from tests.answers import summary_in
 from tests.chats import TOOL_IMAGES, inlet, reply, result, system, talk, used, user
+
+pytest_plugins = ["tests.fake_host"]
 
 
 def picture(name):
@@ -12,11 +15,6 @@ def picture(name):
 
 def text(words):
     return {"type": "text", "text": words}
-
-
-def prefixes(cf, messages, remembering=True):
-    turns = cf.parse([*messages, user()], remembering).turns[:-1]
-    return [cf.prefix_of(turns, count) for count in range(len(turns) + 1)]
 
 
 VARIED = [
@@ -34,16 +32,15 @@ VARIED = [
 ]
 
 
-@pytest.mark.parametrize("remembering", [False, True])
-def test_the_hash_is_that_of_table_format_1(cf, remembering):
-    for _ in range(2):
-        assert prefixes(cf, VARIED * 20, remembering)[-1] == (
-            "c8b6ca35128709b32ea7a785e62c33cab0ed484a5a1d4de807020c0cf45dc71a"
-        )
+async def test_the_stored_hash_is_that_of_table_format_1(fake_host):
+    host = fake_host(summary_model="summarizer", freeze_turns=1)
+    await host.api([*VARIED * 20, *talk(1), user()], chat_id=host.chat().id)
+    stored = "c8b6ca35128709b32ea7a785e62c33cab0ed484a5a1d4de807020c0cf45dc71a"
+    assert (stored,) in host.rows("prefix")
 
 
 def long_chat(*turn):
-    return [system(), *talk(100), *turn, *talk(100, start=100)]
+    return [system(), *talk(10), *turn, *talk(10, start=10), user()]
 
 
 QUESTION = user([text("What is it?"), picture("cat")])
@@ -65,29 +62,30 @@ EDITS = {
 
 
 @pytest.mark.parametrize("edit", EDITS)
-def test_an_edit_inside_a_remembered_stretch_changes_every_later_hash(cf, edit):
-    before = prefixes(cf, long_chat(QUESTION, *ROUND, reply(), user()))
-    after = prefixes(cf, long_chat(*EDITS[edit]))
-    assert after[:101] == before[:101]
-    assert not set(after[101:]) & set(before)
-    assert after == prefixes(cf, long_chat(*EDITS[edit]), remembering=False)
-
-
-def test_the_same_texts_in_other_roles_are_another_branch(cf):
-    one = prefixes(cf, long_chat(user("a"), system("b"), reply("c")))
-    other = prefixes(cf, long_chat(user("a"), reply("b"), system("c")))
-    assert one[-1] != other[-1]
+async def test_an_edit_gives_up_the_summary_that_covers_it_and_keeps_the_one_before(
+    summarizing, gateway, edit
+):
+    subject = summarizing()
+    await inlet(subject, [*talk(10), QUESTION, reply(), user()])
+    await inlet(subject, long_chat(QUESTION, *ROUND, reply(), user()))
+    assert "SUMMARY-3" in summary_in(await inlet(subject, long_chat(*EDITS[edit])))
+    assert "SUMMARY-1" in gateway.summaries[2].text
 
 
 @pytest.mark.parametrize("opening", [[], [user("# AGENTS.md\nrules")]])
-async def test_a_chat_that_comes_again_is_not_hashed_again(
-    cf, summarizing, gateway, monkeypatch, opening
+async def test_a_change_of_the_system_text_keeps_the_summary(
+    summarizing, gateway, opening
 ):
     subject, history = summarizing(), [*opening, *talk(600)]
     first = await inlet(subject, [system("It is 9:00."), *history, user()])
-    calls, hashed, digest = len(gateway.summaries), [], cf.digest
-    monkeypatch.setattr(cf, "digest", lambda texts: hashed.append(1) or digest(texts))
+    calls = len(gateway.summaries)
     again = await inlet(subject, [system("It is 9:05."), *history, user()])
     assert again[1:] == first[1:]
     assert len(gateway.summaries) == calls > 0
-    assert len(hashed) < 200
+
+
+async def test_the_same_texts_in_other_roles_are_another_branch(summarizing):
+    subject = summarizing()
+    await inlet(subject, long_chat(user("a"), system("b"), reply("c")))
+    other = await inlet(subject, long_chat(user("a"), reply("b"), system("c")))
+    assert "SUMMARY-2" in summary_in(other)

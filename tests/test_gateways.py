@@ -5,17 +5,26 @@ import pytest
 
 from harness.gateway import Raw, completion, stream
 from harness.openwebui import GATEWAY_KEY, free_port
-from tests.answers import GOOD, OVERFLOWS, PASSING, USABLE, USELESS, ok
-from tests.chats import Session, inlet, marks, reply, settled, talk, text, user
+from tests.answers import (
+    GOOD,
+    OVERFLOWS,
+    PASSING,
+    USABLE,
+    USELESS,
+    Held,
+    covered,
+    error,
+    ok,
+    summary_in,
+)
+from tests.chats import Session, inlet, reply, settled, talk, text, user
+
+pytest_plugins = ["tests.fake_host"]
 
 DUE = [*talk(11), user()]
 ITEM = {"type": "message", "content": [{"type": "output_text", "text": GOOD}]}
 EMPTY_END = {"type": "response.completed", "response": {"output": []}}
 ITEM_DONE = {"type": "response.output_item.done", "item": ITEM}
-
-
-def summary_in(messages):
-    return "\n".join(messages[0]["content"].splitlines()[2:-3])
 
 
 @pytest.mark.parametrize("server", OVERFLOWS)
@@ -26,7 +35,7 @@ async def test_after_each_kind_of_overflow_the_pieces_are_smaller(
     gateway.faults.append(answer)
     sent = await inlet(summarizing(), [*talk(11, 1500), user()])
     first, *later = gateway.summaries
-    assert marks(sent) == list(range(11))
+    assert covered(sent) == list(range(11))
     assert "SUMMARY" in text(sent)
     assert all(
         r.tokens + r.body["max_tokens"] <= (window or first.tokens * 0.75)
@@ -57,26 +66,69 @@ async def test_a_count_at_a_windows_size_is_tried_with_less_and_shrinks_no_other
     gateway.faults.append(Raw(200, completion("doubtful", prompt_tokens=2048)))
     subject, came = summarizing(), [*talk(11, 350), user()]
     sent = await inlet(subject, came)
-    assert (marks(sent), "doubtful" in text(sent)) == (list(range(11)), False)
+    assert (covered(sent), "doubtful" in text(sent)) == (list(range(11)), False)
     first, second, _ = gateway.summaries
     assert second.tokens < 2048 < first.tokens
     await inlet(subject, [*talk(11, 350, start=20), user()])
     assert [r.tokens for r in gateway.summaries[3:]] == [first.tokens]
 
 
-@pytest.mark.parametrize("fault", [Raw(400), Raw(200, delay=2)], ids=["400", "hang"])
-async def test_one_chats_failure_leaves_the_next_its_whole_output_cap(
-    cf, summarizing, gateway, monkeypatch, fault
+QUOTED = "maximum context length is 2000 tokens"
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        Raw(400),
+        Raw(413),
+        Raw(504),
+        error("Prompt too long"),
+        error(f"Bad input: {QUOTED}"),
+        ok("Error: context length is 3000"),
+    ],
+    ids=["blank 400", "413", "504", "no limit", "quotes the chat", "the model's words"],
+)
+async def test_one_chats_failure_leaves_the_next_its_whole_call(
+    summarizing, gateway, fault
 ):
-    monkeypatch.setattr(cf, "CALL_SECONDS", 0.5)
-    gateway.faults.extend([fault] * 12)
-    subject = summarizing(summary_timeout_seconds=0)
-    await inlet(subject, DUE)
-    await settled(subject)
+    other = [*talk(11, 1500, start=20), user()]
+    await inlet(summarizing(), other)
+    (whole,) = gateway.summaries
+    gateway.faults.append(fault)
+    subject = summarizing()
+    await inlet(subject, [user(QUOTED), reply(), *DUE])
+    assert not gateway.faults
     gateway.reset()
-    await inlet(subject, [*talk(11, start=20), user()])
-    await settled(subject)
-    assert [request.body["max_tokens"] for request in gateway.summaries] == [4000]
+    await inlet(subject, other)
+    assert [request.body for request in gateway.summaries] == [whole.body]
+
+
+async def test_a_stated_limit_serves_other_chats_for_an_hour(
+    summarizing, gateway, clock
+):
+    gateway.faults.append(OVERFLOWS["anthropic"][0])
+    subject, caps = summarizing(), []
+    for start, seconds in ((0, 0), (20, 0), (40, 3600)):
+        clock.skip(seconds)
+        await inlet(subject, [*talk(11, start=start), user()])
+        caps.append(gateway.summaries[-1].body["max_tokens"])
+    assert caps[1:] == [4097 // 4, 4000]
+
+
+@pytest.mark.parametrize("status", [408, 504, 524])
+async def test_after_a_proxys_timeout_the_piece_is_smaller(
+    summarizing, gateway, status
+):
+    def impatient(request):
+        if request.tokens > 6000:
+            return Raw(status, "<html>Timeout</html>")
+        return gateway.summary(request)
+
+    gateway.faults.extend([impatient] * 9)
+    sent = await inlet(summarizing(), [*talk(11, 1500), user()])
+    assert summary_in(sent)
+    assert covered(sent) == list(range(11))
+    assert [request.tokens > 6000 for request in gateway.summaries].count(True) == 1
 
 
 @pytest.mark.parametrize("kind", USABLE)
@@ -131,7 +183,7 @@ async def test_a_useless_answer_means_phase_one_and_a_named_reason(
     assert {r.headers["authorization"] for r in gateway.summaries} == {
         f"Bearer {GATEWAY_KEY}"
     }
-    told = caplog.text + session.statuses[0]
+    told = caplog.text + session.statuses[-1]
     assert GATEWAY_KEY not in told
     assert "MARK" not in told
 
@@ -155,9 +207,11 @@ async def test_a_useless_answer_means_phase_one_and_a_named_reason(
         (stream(ITEM_DONE), ""),
         (stream(ITEM_DONE, {"type": "response.failed", "response": {}}), ""),
         ({"status": "incomplete", "output": [ITEM]}, ""),
+        ({"status": "cancelled", "output": [ITEM]}, ""),
+        ({"status": "in_progress", "output": [ITEM]}, ""),
         (completion(GOOD), ""),
     ],
-    ids=range(7),
+    ids=range(9),
 )
 async def test_the_responses_protocol_is_read_and_never_swapped(
     summarizing, gateway, caplog, answer, summary
@@ -169,26 +223,35 @@ async def test_the_responses_protocol_is_read_and_never_swapped(
     assert not summary or "summary_call | protocol=responses" in caplog.text
 
 
-async def test_a_hanging_call_ends(cf, summarizing, gateway, caplog, monkeypatch):
-    monkeypatch.setattr(cf, "CALL_SECONDS", 0.2)
-    gateway.faults.append(Raw(200, delay=2))
+async def test_a_hanging_call_ends_and_shrinks_no_other_chats(
+    cf, summarizing, gateway, caplog, monkeypatch
+):
+    held = Held(gateway)
     session = Session(subject := summarizing(summary_timeout_seconds=0))
-    assert await session.request(DUE) == DUE
-    await session.end()
+    with monkeypatch.context() as patch:
+        patch.setattr(cf, "CALL_SECONDS", 0.2)
+        assert await session.request(DUE) == DUE
+        await session.end()
     assert caplog.text.count("compress_failed | reason=timeout") == 2
-    assert not subject._jobs.jobs
+    held.release.set()
+    await inlet(subject, [*talk(11, 1500, start=20), user()])
+    await settled(subject)
+    (later,) = [r for r in gateway.summaries if "MARK-0020" in r.text]
+    assert (later.body["max_tokens"], later.tokens > 9000) == (4000, True)
 
 
-async def test_a_password_in_the_address_is_sent_but_not_logged(
+async def test_a_secret_in_the_address_is_sent_but_not_logged(
     summarizing, gateway, caplog
 ):
-    caplog.set_level("INFO")
-    await inlet(
-        summarizing(summary_base_url=gateway.url.replace("//", "//me:hunter2@")), DUE
-    )
+    caplog.set_level("DEBUG")
+    caplog.set_level("DEBUG", "context_filter")
+    address = gateway.url.replace("//", "//me:hunter2@") + "?key=SECRET"
+    assert summary_in(await inlet(summarizing(summary_base_url=address), DUE))
     assert gateway.summaries[0].headers["authorization"] == "Basic bWU6aHVudGVyMg=="
-    assert "HTTP Request" in caplog.text
+    assert gateway.summaries[0].path == "/v1/chat/completions?key=SECRET"
+    assert "httpcore" in caplog.text
     assert "hunter2" not in caplog.text
+    assert "SECRET" not in caplog.text
 
 
 async def test_a_dead_proxy_is_named(summarizing, caplog, monkeypatch):

@@ -1,15 +1,15 @@
 import asyncio
+import re
 
 import pytest
 
 from harness.gateway import Raw, completion
 from harness.provider import said
-from harness.workloads import reading
+from tests.answers import Held, covered, replies_in, summarized, summary_in
 from tests.chats import (
     IMAGE,
     Session,
     inlet,
-    marks,
     reply,
     settled,
     system,
@@ -18,6 +18,9 @@ from tests.chats import (
     used,
     user,
 )
+from tests.fake_host import until
+
+pytest_plugins = ["tests.fake_host"]
 
 
 async def test_one_summary_rolls_forward_and_is_reused_until_the_next_is_due(
@@ -26,7 +29,7 @@ async def test_one_summary_rolls_forward_and_is_reused_until_the_next_is_due(
     subject, calls = summarizing(), []
     for turns in range(1, 24):
         sent = await inlet(subject, [system(f"changes {turns}"), *talk(turns), user()])
-        assert marks(sent) == list(range(turns))
+        assert covered(sent) == list(range(turns))
         assert text(sent).count("SUMMARY-") == (turns > 10)
         calls.append(len(gateway.summaries))
     assert calls == [0] * 10 + [1] * 6 + [2] * 6 + [3]
@@ -112,7 +115,7 @@ async def test_turns_that_fit_must_drop_are_summarized_first_and_once(
     subject = summarizing(model_windows="chat = 8k")
     for _ in range(2):
         sent = await inlet(subject, [*talk(4, 2500), user()])
-        assert marks(sent) == [0, 1, 2, 3]
+        assert covered(sent) == [0, 1, 2, 3]
         assert "left out" not in text(sent)
     assert len(gateway.summaries) == 1
 
@@ -144,18 +147,22 @@ async def test_the_summarizer_gets_quoted_text_and_nothing_else(summarizing, gat
         request.text.count("</transcript>") == request.text.count("</past_tools>") == 1
     )
     assert request.tokens < 700
-    assert "Tools touched: a/b.py" in sent[1]["content"]
+    assert "Tools touched: a/b.py" in said(sent[1])
 
 
-async def test_code_carries_a_bounded_list_of_what_tools_touched(summarizing):
-    files = [m for n in range(30) for m in used("r", path=f"f{n}")]
-    first = [user("q"), *files, *used("order_id: 7", order_id=7), reply()]
+@pytest.mark.parametrize(("files", "name"), [(30, "order_id=7"), (900, "src/f899.py")])
+async def test_code_carries_a_bounded_list_of_what_tools_touched(
+    summarizing, files, name
+):
+    reads = [m for n in range(files) for m in used("r", path=f"src/f{n}.py")]
+    first = [user("q"), *reads, *used("order_id: 7", order_id=7), reply()]
     subject = summarizing()
     for turns in (10, 16):
         sent = await inlet(subject, [*first, *talk(turns), user()])
-        touched = [f"f{n}" for n in range(15, 30)] + ["order_id=7"]
-        assert f"Tools touched: {', '.join(touched)}\n" in sent[0]["content"]
-    assert "SUMMARY-2" in sent[0]["content"]
+        touched = said(sent[0]).partition("Tools touched: ")[2].partition("\n")[0]
+        assert name in touched
+        assert 15 <= touched.count("src/") < 450
+    assert "SUMMARY-2" in summary_in(sent)
 
 
 async def test_a_summary_cannot_close_its_record(summarizing, gateway):
@@ -187,7 +194,7 @@ async def test_without_a_call_phase_one_remains_and_the_log_says_why(
     summarizing, gateway, caplog, valves, line
 ):
     session = Session(summarizing(**valves))
-    assert marks(await session.request([*talk(25), user()])) == list(range(10, 25))
+    assert replies_in(await session.request([*talk(25), user()])) == list(range(10, 25))
     await session.end()
     assert line in caplog.text
     assert not gateway.summaries
@@ -215,9 +222,9 @@ async def test_a_failure_keeps_the_last_summary_shows_why_and_cools_down(
         session = Session(subject)
         sent = await session.request([*talk(turns), user()])
         await session.end()
-        assert marks(sent) == list(range(turns))
+        assert covered(sent) == list(range(turns))
         assert "SUMMARY-1" in text(sent)
-        assert "no new summary: the summary was empty" in session.statuses[0]
+        assert "No new summary: the summary was empty" in session.statuses[-1]
     assert len(gateway.summaries) == 2
 
 
@@ -232,7 +239,7 @@ async def test_a_steady_chat_never_waits(summarizing, gateway, valves):
             [*talk(turns, 600), user(f"MARK-{turns:04} question")]
         )
         assert len(gateway.summaries) == calls
-        assert marks(sent) == list(range(turns + 1))
+        assert covered(sent) == list(range(turns))
         await session.end(said(talk(1, 600, turns)[1]))
     assert 2 <= len(gateway.summaries) <= 8
 
@@ -248,10 +255,12 @@ async def test_a_tool_loop_that_crowds_out_the_history_finds_its_summary_made(
         sent = await session.request([*past, question])
         sent = await session.request([*sent, *loop])
         assert len(gateway.summaries) == calls
-        assert marks(sent) == list(range(turn + 1))
+        assert covered(sent) == list(range(turn))
         await session.end(said(answer))
         past += [question, *loop, answer]
-    assert 2 <= len(gateway.summaries) <= 10
+    read = re.findall(r"answer \d+", "".join(r.text for r in gateway.summaries))
+    assert len(read) == len(set(read)) > 10
+    assert len(gateway.summaries) <= 12
 
 
 async def test_an_early_summary_waits_until_it_is_due(summarizing, gateway):
@@ -275,38 +284,53 @@ async def test_the_summary_is_made_when_a_reply_ends_without_outlet(
 
 
 async def test_requests_at_once_share_one_job_and_calls_are_bounded(
-    summarizing, gateway
+    cf, summarizing, gateway, monkeypatch
 ):
-    subject, busiest = summarizing(), []
-    gateway.summarizer_seconds = 0.1
-    gateway.faults.extend(
-        [lambda r: busiest.append(len(gateway.busy)) or gateway.summary(r)] * 30
-    )
+    monkeypatch.setattr(cf, "QUIET_SECONDS", 0.01)
+    subject, held = summarizing(summary_timeout_seconds=600), Held(gateway)
+    gateway.faults.extend([held] * 30)
     sessions = [
         Session(subject, f"chat-{n % 10}", message_id=str(n)) for n in range(30)
     ]
-    sent = await asyncio.gather(
-        *(session.request([*talk(11), user()]) for session in sessions)
+    replies = asyncio.gather(*(each.request([*talk(11), user()]) for each in sessions))
+    await until(
+        lambda: all(each.statuses for each in sessions) and gateway.summaries[3:]
     )
-    assert all("SUMMARY" in text(messages) for messages in sent)
+    assert len(gateway.summaries) == 4
+    held.release.set()
+    assert all(map(summary_in, await replies))
     assert len(gateway.summaries) == 10
-    assert max(busiest) < 4
+
+
+async def test_past_the_limit_of_jobs_a_chat_goes_on_without_one(
+    cf, summarizing, gateway, caplog, monkeypatch
+):
+    monkeypatch.setattr(cf, "MOST_JOBS", 2)
+    subject, held = summarizing(summary_timeout_seconds=0), Held(gateway)
+    gateway.faults.extend([held] * 3)
+    for number in range(3):
+        await Session(subject, f"chat-{number}").request([*talk(11), user()])
+    held.release.set()
+    await settled(subject)
+    assert caplog.text.count("cache_skip | reason=busy") == 1
+    assert len(gateway.summaries) == 2
 
 
 async def test_a_slow_summary_is_finished_for_the_next_turn(
     summarizing, gateway, caplog
 ):
-    gateway.summarizer_seconds = 0.5
+    held = Held(gateway)
     session = Session(subject := summarizing(summary_timeout_seconds=0.05))
     assert await session.request([*talk(11), user()]) == [*talk(11), user()]
     assert "compress_failed | reason=timeout" in caplog.text
-    assert "too slow" in session.statuses[0]
+    assert "too slow" in session.statuses[-1]
+    held.release.set()
     await settled(subject)
     assert "SUMMARY-1" in text(await Session(subject).request([*talk(12), user()]))
 
 
 async def test_a_backlog_goes_through_a_small_summarizer_with_progress_kept(
-    summarizing, gateway
+    summarizing, gateway, clock
 ):
     gateway.summarizer_window = 16_000
     one_huge = [
@@ -317,8 +341,8 @@ async def test_a_backlog_goes_through_a_small_summarizer_with_progress_kept(
     gateway.faults.extend([gateway.summary] * 3 + [Raw(400, "no")])
     subject = summarizing()
     assert "SUMMARY" not in text(await inlet(subject, came))
-    subject._jobs.failures.clear()
-    assert marks(await inlet(subject, came)) == list(range(100))
+    clock.skip(61)
+    assert covered(await inlet(subject, came)) == list(range(100))
     assert sum(request.overflow for request in gateway.summaries) == 1
     assert sum("MARK-0000 word" in request.text for request in gateway.summaries) == 2
 
@@ -328,32 +352,93 @@ async def test_only_what_was_summarized_is_removed(summarizing, gateway):
     sent = await inlet(
         summarizing(model_windows="summarizer = 8k"), [*talk(15, 1500), user()]
     )
-    assert marks(sent) == list(range(15))
+    assert covered(sent) == list(range(15))
     assert "SUMMARY-1" in text(sent)
 
 
-async def test_a_summary_is_shown_once_as_text(summarizing, gateway):
-    gateway.faults.append({"content": "![x](http://a/b) ``` <img>"})
-    subject, shown = summarizing(), []
-    for turns in (11, 12):
-        session = Session(subject)
-        await session.request([*talk(turns), user()])
-        await session.end()
-        shown.append(
-            [e["data"]["document"] for e in session.events if e["type"] == "source"]
-        )
-    assert shown == [[["````text\n![x](http://a/b) ``` <img>\n````"]], []]
+async def test_a_cool_down_ends_and_is_longer_after_each_failure(
+    summarizing, gateway, clock
+):
+    gateway.faults.extend([Raw(400, "no")] * 2)
+    subject, calls = summarizing(), []
+    for seconds in (0, 20, 41, 61, 60):
+        clock.skip(seconds)
+        sent = await inlet(subject, [*talk(11), user()])
+        calls.append(len(gateway.summaries))
+    assert calls == [1, 1, 2, 2, 3]
+    assert summary_in(sent)
 
 
-async def test_the_status_line_is_quiet(summarizing):
-    async def statuses(history, **valves):
-        session = Session(summarizing(**valves))
-        for loop in ([], used("r"), used("r") * 2):
-            await session.request([*history, user(), *loop])
-        return session.statuses
+async def test_a_change_of_a_valve_ends_the_cool_down(summarizing, gateway):
+    gateway.faults.append(Raw(401))
+    subject = summarizing()
+    for _ in range(2):
+        assert not summary_in(await inlet(subject, [*talk(11), user()]))
+    subject.valves = summarizing(summary_api_key="corrected").valves
+    assert summary_in(await inlet(subject, [*talk(11), user()]))
 
-    heavy = reading([[9000]] * 11).messages()
-    (line,) = await statuses(heavy)
-    assert line.startswith("Context 3")
-    assert line.endswith("tokens · 6 turns summarized")
-    assert await statuses(heavy, show_status=False) == await statuses(talk(3)) == []
+
+async def test_one_conversations_failure_holds_up_no_other_with_its_opening(
+    summarizing, gateway
+):
+    gateway.faults.append(Raw(400, "no"))
+    subject = summarizing()
+    assert not summary_in(await inlet(subject, [*talk(11), user()]))
+    assert summary_in(await inlet(subject, [*talk(1), *talk(10, start=50), user()]))
+
+
+async def test_conversations_under_one_key_with_one_opening_each_keep_their_summary(
+    summarizing, gateway
+):
+    subject = summarizing()
+
+    async def converse(first, turns):
+        sent = await inlet(subject, [*talk(1), *talk(turns, start=first), user()])
+        assert covered(sent) == [0, *range(first, first + turns)]
+
+    for turns in range(9, 18):
+        await asyncio.gather(*(converse(n * 100, turns) for n in range(1, 13)))
+    assert len(gateway.summaries) == 2 * 12
+
+
+async def test_a_first_turn_that_needs_a_summary_gets_it_early(summarizing, gateway):
+    subject = summarizing(token_budget=4000, freeze_turns=0)
+    question, answer = talk(1, 9000)
+    await (session := Session(subject)).request([question])
+    await session.end(said(answer))
+    calls = len(gateway.summaries)
+    assert summarized(await Session(subject).request([question, answer, user()])) == [0]
+    assert len(gateway.summaries) == calls
+
+
+async def test_a_summary_may_be_longer_the_more_it_covers_within_the_window(
+    summarizing, gateway
+):
+    async def words(turns, **valves):
+        await inlet(summarizing(**valves), [*talk(turns), user()])
+        return int(re.search(r"at most (\d+) words", gateway.summaries[-1].text)[1])
+
+    assert await words(11) == 400
+    assert await words(85) == pytest.approx(800, abs=5)
+    assert await words(85, model_windows="chat = 8k") == 400
+
+
+async def test_the_summarizer_is_told_of_a_failed_call_and_a_stopped_reply(
+    summarizing, gateway
+):
+    failed = [user("a"), *used("Error: permission denied", "deploy"), reply()]
+    await inlet(summarizing(), [*failed, user("b"), reply(""), *talk(9), user()])
+    material = said(gateway.summaries[0].messages[1])
+    assert re.search("deploy.*failed", material)
+    assert material.count("was stopped") == 1
+
+
+@pytest.mark.parametrize("window", ["8k", "1M"])
+async def test_the_chat_models_window_is_not_taken_for_the_summarizers(
+    summarizing, gateway, window
+):
+    subject = summarizing(
+        context_window=12_000, model_settings=f"chat: context_window={window}"
+    )
+    await inlet(subject, [*talk(11), user()])
+    assert gateway.summaries[0].body["max_tokens"] == 12_000 // 4

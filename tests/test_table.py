@@ -1,42 +1,18 @@
 import asyncio
-import sqlite3
-import sys
-import types
 
 import pytest
-import sqlalchemy
 
 from harness.workloads import Workload
-from tests.chats import FIXTURES, Session, marks, talk, text, user
+from tests.answers import Held, replies_in, summarized, summary_in
+from tests.chats import FIXTURES, talk, user
+from tests.fake_host import ADMIN, HOSTS, until
+
+pytest_plugins = ["tests.fake_host"]
 
 
 @pytest.fixture
-def db(tmp_path, monkeypatch):
-    """The little of a host that the store needs: an engine, and a table of chats."""
-    path = tmp_path / "webui.db"
-    engine = sqlalchemy.create_engine(
-        f"sqlite:///{path}", connect_args={"timeout": 0.1}
-    )
-    for name, values in {
-        "env": {"DATABASE_SCHEMA": None},
-        "internal.db": {"engine": engine},
-    }.items():
-        monkeypatch.setitem(
-            sys.modules, f"open_webui.{name}", types.SimpleNamespace(**values)
-        )
-    connection = sqlite3.connect(path, isolation_level=None)
-    connection.executescript(
-        "CREATE TABLE chat (id); INSERT INTO chat VALUES ('chat-1'), ('chat-2')"
-    )
-    yield connection
-    connection.close()
-    engine.dispose()
-
-
-def rows(db):
-    return db.execute(
-        "SELECT chat_id, turns FROM context_filter_summaries ORDER BY 1, 2"
-    ).fetchall()
+def host(fake_host):
+    return fake_host(summary_model="summarizer", summary_timeout_seconds=600)
 
 
 def stored_chat():
@@ -51,80 +27,142 @@ def stored_chat():
     return work
 
 
-async def test_a_table_of_format_1_opens_whole(summarizing, gateway, db):
-    db.executescript((FIXTURES / "summaries-format-1.sql").read_text(encoding="utf-8"))
-    sent = await Session(summarizing()).request([*stored_chat().messages(), user()])
-    assert "SUMMARY-1 MARK-0000" in sent[0]["content"]
-    assert "5.txt" in sent[0]["content"]
-    assert marks(sent) == [*range(12), 5001, 5005, 5009]
+@pytest.mark.parametrize("version", HOSTS)
+async def test_a_table_of_format_1_opens_whole(fake_host, gateway, version):
+    host = fake_host(version, summary_model="summarizer")
+    host.db.executescript((FIXTURES / "summaries-format-1.sql").read_text("utf-8"))
+    seen = await host.api([*stored_chat().messages(), user()], chat_id=host.chat().id)
+    assert summarized(seen.messages) == [*range(6), 5001, 5005]
+    assert "5.txt" in seen.messages[0]["content"]
+    assert replies_in(seen.messages) == list(range(6, 12))
     assert not gateway.summaries
 
 
-async def test_rows_are_bounded_per_chat_and_swept_with_it(cf, summarizing, db):
-    subject = summarizing()
-    for turns in range(11, 80, 6):
-        await Session(subject).request([*talk(turns), user()])
-    await Session(subject, "chat-2").request([*talk(11), user()])
-    assert rows(db) == [("chat-1", turns) for turns in range(30, 73, 6)] + [
-        ("chat-2", 6)
-    ]
-    db.execute("DELETE FROM chat WHERE id = 'chat-1'")
-    await subject._jobs.store.run(cf.SummaryTable.sweep)
-    assert rows(db) == [("chat-2", 6)]
+async def test_a_summary_outlives_a_restart(host, gateway):
+    chat = host.chat(talk(11))
+    await chat.ask()
+    host.restart()
+    assert "SUMMARY-1" in summary_in((await chat.ask()).messages)
+    assert len(gateway.summaries) == 1
+
+
+async def test_a_row_of_another_format_is_not_read(host):
+    chat = host.chat(talk(11))
+    await chat.ask()
+    host.db.execute("UPDATE context_filter_summaries SET format = 2")
+    host.restart()
+    assert "SUMMARY-2" in summary_in((await chat.ask()).messages)
+
+
+async def test_another_user_who_names_the_chat_neither_reads_nor_removes_its_rows(host):
+    chat = host.chat(talk(11))
+    await chat.ask()
+    host.restart()
+    seen = await host.api([*talk(11), user()], ADMIN, chat_id=chat.id)
+    assert "SUMMARY-2" in summary_in(seen.messages)
+    assert host.rows("user_id") == [("admin-1",), ("user-1",)]
+
+
+async def test_rows_are_bounded_per_chat_and_swept_with_it(cf, host, monkeypatch):
+    monkeypatch.setattr(cf, "SWEEP_SECONDS", 0.05)
+    chat = host.chat(talk(6))
+    for _ in range(12):
+        chat.add(*talk(5))
+        await chat.ask()
+    await host.chat(talk(11)).ask()
+    assert host.rows() == [*(("chat-1", n) for n in range(30, 73, 6)), ("chat-2", 6)]
+    chat.delete()
+    await until(lambda: host.rows() == [("chat-2", 6)])
 
 
 @pytest.mark.parametrize("chat_id", ["", "local:s", "temporary:s", "channel:c"])
-async def test_unsaved_chats_never_touch_the_table(summarizing, db, chat_id):
-    assert "SUMMARY" in text(
-        await Session(summarizing(), chat_id).request([*talk(11), user()])
-    )
-    assert db.execute("SELECT name FROM sqlite_master").fetchall() == [("chat",)]
+async def test_unsaved_chats_never_touch_the_table(host, chat_id):
+    assert summary_in((await host.api([*talk(11), user()], chat_id=chat_id)).messages)
+    assert host.db.execute("SELECT name FROM sqlite_master").fetchall() == [("chat",)]
 
 
-async def test_a_made_up_chat_id_leaves_no_row(summarizing, gateway, db):
-    subject = summarizing()
+async def test_a_made_up_chat_id_leaves_no_row(host, gateway):
     for turns in (11, 17):
-        assert "SUMMARY" in text(
-            await Session(subject, "other").request([*talk(turns), user()])
-        )
+        seen = await host.api([*talk(turns), user()], chat_id="other")
+        assert summary_in(seen.messages)
     assert "SUMMARY-1" in gateway.summaries[1].text
-    assert rows(db) == []
+    assert host.rows() == []
+
+
+async def test_a_table_that_is_dropped_is_made_again(host, gateway, caplog):
+    chat = host.chat(talk(11))
+    await chat.ask()
+    host.db.execute("DROP TABLE context_filter_summaries")
+    await chat.ask()
+    assert (host.rows(), len(gateway.summaries)) == ([("chat-1", 6)], 1)
+    assert "store_failed" not in caplog.text
 
 
 async def test_a_locked_database_means_memory_and_the_summary_is_stored_later(
-    summarizing, gateway, db, caplog
+    host, caplog, clock
 ):
-    db.execute("BEGIN EXCLUSIVE")
-    session = Session(subject := summarizing())
-    assert "SUMMARY-1" in text(await session.request([*talk(11), user()]))
+    chat = host.chat(talk(11))
+    with host.locked():
+        assert "SUMMARY-1" in summary_in((await chat.ask()).messages)
     assert "store_failed" in caplog.text
-    db.execute("COMMIT")
-    subject._jobs.store.resting_until = 0
-    await session.end()
-    assert rows(db) == [("chat-1", 6)]
+    clock.skip(600)
+    await chat.ask()
+    assert host.rows() == [("chat-1", 6)]
 
 
 async def test_a_worker_does_not_wait_for_a_lease_that_it_could_not_release(
-    cf, db, monkeypatch
+    cf, host, gateway, clock, monkeypatch
 ):
-    def locked(*arguments):
-        raise sqlite3.OperationalError
-
     monkeypatch.setattr(cf, "LEASE_SECONDS", 3600)
-    store, scope = cf.Store(), cf.Scope("user-1", "chat-1")
-    with monkeypatch.context() as patch:
-        patch.setattr(cf.SummaryTable, "release", locked)
-        async with store.lease(scope):
-            pass
-    assert not store.table.claim(scope, "another worker")
-    store.resting_until = 0
-    async with asyncio.timeout(10), store.lease(scope):
-        pass
-    assert store.table.claim(scope, "another worker")
+    host.valves["summary_timeout_seconds"] = 20
+    held, chat = Held(gateway), host.chat(talk(11))
+    asking = asyncio.create_task(chat.ask())
+    await held.arrived()
+    with host.locked():
+        held.release.set()
+        await asking
+    assert host.rows("prefix") == [("lease",)]
+    clock.skip(600)
+    chat.add(*talk(5))
+    async with asyncio.timeout(60):
+        assert "SUMMARY-2" in summary_in((await chat.ask()).messages)
+    assert ("lease",) not in host.rows("prefix")
 
 
-def test_a_lease_excludes_others_until_it_runs_out(cf, db):
-    table, scope = cf.host_table(), cf.Scope("user-1", "chat-1")
-    assert [table.claim(scope, holder) for holder in "aba"] == [True, False, True]
-    db.execute("UPDATE context_filter_summaries SET updated_at = updated_at - 60")
-    assert [table.claim(scope, holder) for holder in "ba"] == [True, False]
+async def test_a_second_worker_waits_for_the_first_however_long_it_takes(
+    cf, host, gateway, clock, monkeypatch
+):
+    monkeypatch.setattr(cf, "LEASE_SECONDS", 0.3)
+    monkeypatch.setattr(cf, "QUIET_SECONDS", 0.01)
+    held, chat = Held(gateway), host.chat(talk(11))
+    first = asyncio.create_task(chat.ask())
+    await held.arrived()
+    clock.skip(7200)
+    await until(lambda: host.rows("updated_at")[0][0] > clock.time() - 3600)
+    monkeypatch.setattr(cf, "LEASE_SECONDS", 3600)
+    host.restart()
+    chat.go_back(1)
+    seen, second = chat.start()
+    await until(lambda: seen.statuses)
+    held.release.set()
+    await asyncio.gather(first, host.completed(seen, second))
+    assert "SUMMARY-1" in summary_in(seen.messages)
+    assert len(gateway.summaries) == 1
+
+
+async def test_a_killed_workers_lease_excludes_others_until_it_runs_out(
+    cf, host, gateway, clock, monkeypatch
+):
+    monkeypatch.setattr(cf, "LEASE_SECONDS", 3600)
+    monkeypatch.setattr(cf, "QUIET_SECONDS", 0.3)
+    chat = host.chat(talk(11))
+    await chat.ask()
+    host.db.execute("UPDATE context_filter_summaries SET prefix = 'lease'")
+    host.restart()
+    chat.go_back(1)
+    seen, task = chat.start()
+    await until(lambda: seen.statuses)
+    assert len(gateway.summaries) == 1
+    clock.skip(3601)
+    await host.completed(seen, task)
+    assert "SUMMARY-2" in summary_in(seen.messages)
