@@ -1,7 +1,8 @@
 """`mode=agent`: the session of a runtime that keeps its own history.
 
-A session is stored under the place in the chat that it has reached. The next turn takes
-it from there, and only one can. So an edit, a regeneration or another branch finds none.
+A session is stored under the place in the chat that it has reached, with a ticket to go
+on from there. Only one request can take the ticket, so an edit, a regeneration or
+another branch has to begin a new session.
 """
 
 import asyncio
@@ -10,8 +11,8 @@ import secrets
 from typing import NamedTuple
 
 from ..chat.identity import digest
-from ..chat.messages import Message, address_of, dig, media_of
-from ..chat.turns import Chat
+from ..chat.messages import address_of, dig, media_of
+from ..chat.turns import Chat, Turn
 from ..host.caller import Caller
 from ..host.facts import Facts
 from ..settings.settings import Settings
@@ -20,9 +21,8 @@ from ..steps.view import Memory, View
 from ..steps.words import words_of
 
 SESSION_SECONDS = 90 * 86_400.0
-CONTESTED = (
-    "?"  # another reply to the same question exists, so only the answer can tell
-)
+# What stands for a session's answer until `outlet` tells it, which may be never.
+ANY_ANSWER, NO_ANSWER = "any", "none"
 AGENT_VALVES = {
     "summary_model": "",
     "recall": "never",
@@ -41,61 +41,75 @@ def fingerprint(text: str) -> str:
 
 class Session(NamedTuple):
     id: str
-    reply: str  # the id of the reply that it gave last
-    answer: str  # the fingerprint of that reply, once it is known
     place: str
+    answer: str  # the fingerprint of what it said there
     is_new: bool
+
+    @property
+    def ticket(self) -> str:
+        """Apart from the rest, which is saved again when the next turn may have begun."""
+        return digest("ticket", self.id, self.place)
 
     async def save(self, facts: Facts) -> None:
         await facts.set(self.place, json.dumps(self), SESSION_SECONDS)
 
-    def gave(self, answer: str, reply: str) -> bool:
-        if reply and self.reply:
-            return reply == self.reply and self.answer in (
-                "",
-                CONTESTED,
-                fingerprint(answer),
-            )
-        return self.answer in ("", fingerprint(answer))
+    async def goes_on_from(self, turn: Turn, facts: Facts) -> bool:
+        """True once, and not if its answer has been edited or replaced."""
+        is_own = self.answer in (ANY_ANSWER, fingerprint(turn.answer))
+        return bool(turn.replies) and is_own and await facts.take(self.ticket)
+
+
+async def session_at(place: str, facts: Facts) -> Session | None:
+    (stored,) = await facts.get(place)
+    return Session(*json.loads(stored)) if stored else None
+
+
+def running_words(chat: Chat, settings: Settings, caller: Caller) -> str:
+    """The question as the next request will show it, without the host's documents."""
+    if chat.running is not chat.turns[-1]:
+        return words_of(chat.running)
+    typed = dig(caller.metadata, "user_message.content")
+    if isinstance(typed, str):
+        return typed
+    return typed_question(View.of(chat, Memory(), ""), settings)
+
+
+def places_of(chat: Chat, settings: Settings, caller: Caller) -> tuple[str, str]:
+    """Of the last finished turn, if there is one, and of the running turn."""
+    owner = caller.user_id, caller.chat_id, *settings.model.ids[:1]
+
+    def place(prefix: str, turn: Turn, words: str, reply_id: str) -> str:
+        media = map(address_of, media_of(turn.question))
+        return digest("session", *owner, prefix, fingerprint(words), *media, reply_id)
+
+    # A reply's id is of use only if the next request names it as its parent.
+    asked = caller.metadata.get("user_message") or {}
+    own_id, parent_id = caller.message_id if asked else "", asked.get("parentId") or ""
+    words = running_words(chat, settings, caller)
+    here = place(chat.prefixes[-1], chat.running, words, own_id)
+    if not chat.finished:
+        return "", here
+    last = chat.finished[-1]
+    return place(chat.prefixes[-2], last, words_of(last), str(parent_id)), here
 
 
 async def session_for(
     chat: Chat, settings: Settings, caller: Caller, facts: Facts
 ) -> Session:
-    prefixes, finished = await asyncio.to_thread(lambda: chat.prefixes), chat.finished
-
-    def place(prefix: str, words: str, question: Message) -> str:
-        owner = caller.user_id, caller.chat_id, *settings.model.ids[:1]
-        return digest(
-            "session",
-            *owner,
-            prefix,
-            fingerprint(words),
-            *map(address_of, media_of(question)),
-        )
-
-    typed = dig(caller.metadata, "user_message.content")
-    if chat.running is not chat.turns[-1]:
-        typed = words_of(chat.running)
-    elif not isinstance(typed, str):
-        typed = typed_question(View.of(chat, Memory(), ""), settings)
-    places = [place(prefixes[-1], typed, chat.running.question)]
-    places += [place(prefixes[-2], words_of(t), t.question) for t in finished[-1:]]
-    here, before, *_ = [
-        Session(*json.loads(v)) if v else None for v in await facts.get(*places)
-    ] + [None]
-    if here and chat.running.replies and here.reply == caller.message_id:
-        return here._replace(is_new=False)  # a later round of the same reply
-    parent = str(dig(caller.metadata, "user_message.parentId") or "")
-    follows = (
-        before and finished[-1].replies and before.gave(finished[-1].answer, parent)
-    )
-    continued = (
-        before.id if before and follows and await facts.take(before.place) else ""
-    )
-    name = continued or f"owui-{secrets.token_hex(16)}"
-    session = Session(
-        name, caller.message_id, CONTESTED * bool(here), places[0], not continued
-    )
+    before, here = await asyncio.to_thread(places_of, chat, settings, caller)
+    answered_here = await session_at(here, facts)
+    if chat.running.replies or not chat.finished:
+        # After an approval or a client's tool call, the same reply goes on.
+        last, turn = answered_here, chat.running
+    else:
+        last, turn = await session_at(before, facts), chat.finished[-1]
+    if last and await last.goes_on_from(turn, facts):
+        name, is_new = last.id, False
+    else:
+        name, is_new = f"owui-{secrets.token_hex(16)}", True
+    # Where two sessions have replied in one place, only the answer tells them apart.
+    is_contested = answered_here and answered_here.id != name
+    session = Session(name, here, NO_ANSWER if is_contested else ANY_ANSWER, is_new)
     await session.save(facts)
+    await facts.set(session.ticket, "unused", SESSION_SECONDS)
     return session
