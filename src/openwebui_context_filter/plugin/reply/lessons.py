@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import re
+from typing import NamedTuple
 
 from ..chat.identity import digest
 from ..chat.messages import Message
@@ -16,63 +17,68 @@ from ..settings.windows import Window
 
 LESSON_SECONDS = 86_400.0
 LEAST_TAUGHT, LEAST_GUESSED = 1024, 2048
+LEARNED, GUESSED = "learned", "guessed"
 BYTE_LIMIT = re.compile(
     r"\bbytes\b|\d ?MB\b|entity too large|request_too_large", re.IGNORECASE
 )
 
 
-def lesson_keys(caller: Caller, model: Model) -> tuple[str, str]:
-    """For all chats with the model, and for this one. A direct connection is its user's."""
+class LessonKeys(NamedTuple):
+    of_model: str  # for a limit that the provider stated
+    of_chat: str  # for a guess
+
+
+def lesson_keys(caller: Caller, model: Model) -> LessonKeys:
+    """A direct connection's model is its user's alone."""
     owner = caller.user_id if caller.metadata.get("direct") else ""
     base = str(model.entry.get("id") or model.ids[:1])
-    return digest("window", base, owner), digest(
-        "window", base, caller.user_id, caller.chat_id
+    return LessonKeys(
+        digest("window", base, owner),
+        digest("window", base, caller.user_id, caller.chat_id),
     )
 
 
 async def lowered_by_lessons(
     window: Window, caller: Caller, model: Model, facts: Facts
 ) -> Window:
-    taught = [
-        Window(int(tokens), "learned")
-        for tokens in await facts.get(*lesson_keys(caller, model))
-        if tokens
-    ]
+    lessons = await facts.get(*lesson_keys(caller, model))
+    taught = [Window(int(tokens), LEARNED) for tokens in lessons if tokens]
     return min([window, *taught], key=lambda each: each.tokens)
 
 
-def lesson_of(error: str, sent: list[Message], settings: Settings) -> tuple[int, bool]:
-    """The window that an error teaches, or 0, and whether the provider stated it."""
-    error, window, ruler = error[:20_000], settings.window.tokens, settings.ruler
-    if (
-        not OVERFLOW.search(error)
-        or RATE_LIMIT.search(error)
-        or BYTE_LIMIT.search(error)
-    ):
-        return 0, False
-    size, told = ruler.rough(sent), LIMIT.search(error)
-    # An error may quote the request, and chat text must teach nothing.
-    is_quoted = told and any(told[0] in text for text in ruler.contents(sent)[0])
-    stated = 0 if is_quoted else stated_limit(error)
+def own_limit(error: str, sent: list[Message], settings: Settings) -> int:
+    """The limit that an error states, or 0. It may quote the chat, which has no say."""
+    told, texts = LIMIT.search(error), settings.ruler.contents(sent)[0]
+    is_quoted = told and any(told[0] in text for text in texts)
+    return 0 if is_quoted else stated_limit(error)
+
+
+def lesson_of(error: str, sent: list[Message], settings: Settings) -> Window | None:
+    is_other_limit = RATE_LIMIT.search(error) or BYTE_LIMIT.search(error)
+    if is_other_limit or not OVERFLOW.search(error):
+        return None
+    stated, size = own_limit(error, sent, settings), settings.ruler.rough(sent)
     # With headroom, the host has added what the filter never saw.
-    could_have_passed = (
-        settings.headroom or 2 * size + settings.model.reply_cap > stated
-    )
-    if LEAST_TAUGHT <= stated < window and could_have_passed:
-        return stated, True
+    is_size_known = not settings.headroom
+    was_far_below = is_size_known and 2 * size + settings.model.reply_cap <= stated
+    if LEAST_TAUGHT <= stated < settings.window.tokens and not was_far_below:
+        return Window(stated, LEARNED)
     # Otherwise this chat tries with less. Its tokens may cost more than was counted.
-    tokens = min(size, window) * 3 // 4 if stated else min(size, window) // 2
-    return tokens * (tokens >= LEAST_GUESSED and not settings.headroom), False
+    refused = min(size, settings.window.tokens)
+    guess = refused * 3 // 4 if stated else refused // 2
+    return Window(guess, GUESSED) if is_size_known and guess >= LEAST_GUESSED else None
 
 
 async def learn(
     error: str, sent: list[Message], settings: Settings, caller: Caller, facts: Facts
 ) -> Window | None:
-    tokens, is_stated = await asyncio.to_thread(lesson_of, error, sent, settings)
-    if not tokens:
+    # A reply that is continued keeps the error that it was saved or imported with.
+    if caller.metadata.get("assistant_message_id"):
         return None
-    shared, own = lesson_keys(caller, settings.model)
-    await facts.set(shared if is_stated else own, str(tokens), LESSON_SECONDS)
-    window = Window(tokens, "learned" if is_stated else "guessed")
-    log("window_learned", logging.WARNING, **window._asdict())
+    window = await asyncio.to_thread(lesson_of, error[:20_000], sent, settings)
+    if window:
+        keys = lesson_keys(caller, settings.model)
+        key = keys.of_model if window.source == LEARNED else keys.of_chat
+        await facts.set(key, str(window.tokens), LESSON_SECONDS)
+        log("window_learned", logging.WARNING, **window._asdict())
     return window
