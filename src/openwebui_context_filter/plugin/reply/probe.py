@@ -34,16 +34,11 @@ async def probe(
     caller: Caller, site: Valves, model_ids: list[str], worker: Worker
 ) -> ProbeReport:
     models = {name: await model_named(caller, name) for name in model_ids}
-    problems = [
-        p for model in models.values() for p in await problems_of(site, model, caller)
-    ]
-    report: Message = {
-        "models": {
-            name: await model_report(caller, site, model, worker)
-            for name, model in models.items()
-        },
-        "problems": list(dict.fromkeys(problems)),
-    }
+    reports, problems = {}, []
+    for name, model in models.items():
+        reports[name] = await model_report(caller, site, model, worker)
+        problems += await problems_of(site, model, caller)
+    report: Message = {"models": reports, "problems": list(dict.fromkeys(problems))}
     for model in models.values():
         if (valves := valves_of(site, model, caller)[0]).summary_model:
             report["summarizer"] = await trial(caller, valves, model, worker)
@@ -51,22 +46,26 @@ async def probe(
     return ProbeReport(json.dumps({PROBE_KEY: report}))
 
 
+async def tool_tokens(caller: Caller, model: Model) -> int:
+    """Of the host's built-in tools. Only on Ollama, which would cut in silence."""
+    if model.is_ollama:
+        with contextlib.suppress(Exception):
+            specs = await builtin_tool_specs(caller, model.ids[0])
+            return await asyncio.to_thread(CL100K.count, specs)
+    return 0
+
+
 async def model_report(
     caller: Caller, site: Valves, model: Model, worker: Worker
 ) -> Message:
-    window, specs = await window_for(site, model, caller, worker), ""
-    with contextlib.suppress(Exception):
-        specs = (
-            await builtin_tool_specs(caller, model.ids[0]) if model.is_ollama else ""
-        )
+    window = await window_for(site, model, caller, worker)
     rules = rules_for(site, model.names).values()
+    own = {rule.valve: rule.value for rule in rules if rule.source == "model_settings"}
     return window._asdict() | {
         "known": window.is_known,
         "ollama": model.is_ollama,
-        "tool_tokens": await asyncio.to_thread(CL100K.count, specs),
-        "settings": {
-            rule.valve: rule.value for rule in rules if rule.source == "model_settings"
-        },
+        "tool_tokens": await tool_tokens(caller, model),
+        "settings": own,
     }
 
 
