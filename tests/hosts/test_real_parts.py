@@ -105,7 +105,7 @@ class TestTwoWorkersOnPostgreSQL:
 
     def test_share_an_agents_session(self, site):
         with Runtime() as runtime:
-            model, (one, two) = site.add_model(runtime.url), site.workers
+            model, one = site.add_model(runtime.url), site.workers[0]
             one.set_valves(model_settings=f"{model}: mode=agent")
             chat, tips = Chat(one, model), []
             for turn in range(4):

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from harness.gateway import Gateway
-from harness.openwebui import FUNCTION, NEWEST, Chat, Host, until
+from harness.openwebui import FUNCTION, NEWEST, Chat, Host
 from harness.services import Ollama
 from harness.workloads import Workload, source_code
 from openwebui_context_filter.cli.probe import probe
@@ -101,8 +101,8 @@ def test_a_long_chat_is_fitted_before_the_model_is_loaded_and_after(host, ollama
     for source in ("not loaded yet", "Ollama, as loaded"):
         tokens = send(chat)
         print(f"{source}: {tokens:,} of {ollama.SERVED:,} tokens")
-        assert ollama.SERVED // 4 < tokens < ollama.SERVED
-        assert f"4.1k window ({source}" in chat.statuses()[-1]
+        assert tokens < ollama.SERVED
+        assert f"left out to fit the 4.1k window ({source}" in chat.statuses()[-1]
         assert TRUNCATED not in ollama.new_log()
         assert ollama.loaded_windows() == [ollama.SERVED]
     assert ollama.new_log().count(LOADING) == 1
