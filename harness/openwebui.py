@@ -171,14 +171,15 @@ class Host(Service):
         self.add_function(source.replace("GATEWAY_URL", self.gateway.url), name)
         self.get("/api/models?refresh=true")
 
-    def upload(self, name, text):
+    def upload(self, name, content, kind="text/plain"):
         """The file as a message refers to it, in full-context mode."""
         response = self.http.post(
             "/api/v1/files/?process_in_background=false",
-            files={"file": (name, text.encode(), "text/plain")},
+            files={"file": (name, content, kind)},
         )
         key = response.raise_for_status().json()["id"]
-        return {"type": "file", "id": key, "url": key, "name": name, "context": "full"}
+        file = {"type": "file", "id": key, "url": key, "name": name}
+        return file | {"content_type": kind, "context": "full"}
 
     @contextlib.contextmanager
     def configured(self, path, **changes):

@@ -1,13 +1,15 @@
 """Any model can summarize, and a summary outlives neither its messages nor its permission."""
 
+import base64
 import json
 
 import pytest
 
 from harness.gateway import Pause
 from harness.openwebui import NEWEST, WITH_REQUEST_HOOK, Chat
+from harness.record import PIXEL
 from harness.workloads import Workload, is_whole, play, reading
-from tests.chats import talk, user
+from tests.chats import reply, talk, user
 
 OLDEST_MIDDLE_NEWEST = ("0.9.1", "0.11.0", NEWEST)
 
@@ -24,7 +26,10 @@ def test_a_long_chat_is_summarized_with_no_wait_and_no_trace(
     host.set_valves(summary_model=summary_model)
     chat = Chat(host, model, talk(10, start=100))
     chats = len(host.get("/api/v1/chats/list"))
-    figures = play(host, reading([[500]] * 8), chat)
+    work = Workload()
+    for _ in range(8):
+        work.ask("And then?").say("Then this.")
+    figures = play(host, work, chat)
     assert is_whole(figures), figures
     assert (figures["held"], host.covered(chat)) == (0, [6, 12])
     assert "SUMMARY-2 MARK-0000 MARK-0001 MARK-0100" in gateway.chats[-1].text
@@ -70,9 +75,14 @@ def test_living_branches_keep_their_summaries_and_their_turns(host, gateway):
     host.set_valves(
         summary_model="summarizer", compress_trigger_turns=4, freeze_turns=1
     )
-    chat = Chat(host, history=talk(1, start=100))
+    # The host sends neither a picture nor a failed reply as it has saved them.
+    png = base64.b64decode(PIXEL.partition(",")[2])
+    question = user("MARK-0100 question")
+    question["files"] = [host.upload("pixel.png", png, "image/png")]
+    chat = Chat(host, history=[question, reply("", error={"content": "down"})])
     fork = chat.tip
     play(host, reading([[500]] * 4), chat)
+    assert gateway.chats[0].pictures == [PIXEL]
     first = chat.send("Go on.").remembered, chat.tip
     chat.tip = fork
     for turn in range(200, 204):

@@ -2,15 +2,17 @@
 
 import asyncio
 import contextlib
+import inspect
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from ..chat.blocks import scrub
 from ..chat.identity import prefixes_of
-from ..chat.messages import Message, dig, text_of
+from ..chat.messages import Message, dig, text_of, with_content
 from ..chat.turns import NO_LINES, parse
 from ..settings.valves import Valves
 from .caller import Caller
+from .connections import host_user
 from .version import internal
 
 
@@ -25,10 +27,30 @@ def branches_of(saved: dict[str, Message], turns: int) -> Iterable[list[Message]
     return branches.values()
 
 
-def prefixes_on(branch: list[Message]) -> tuple[str, ...]:
-    sent = [{k: m[k] for k in ("role", "content", "output") if k in m} for m in branch]
+async def with_pictures(caller: Caller, saved: Message) -> Message:
+    """As the host sends it, since a question's pictures are part of its hash."""
+    pictures = [
+        {"type": "image_url", "image_url": {"url": file["url"]}}
+        for file in saved.get("files") or []
+        if any(str(file.get(k)).startswith("image") for k in ("type", "content_type"))
+        if not file.get("url", "http").startswith("http")  # nothing is downloaded
+    ]
+    if saved.get("role") != "user" or not pictures:
+        return saved
+    sent = with_content(saved, text_of(saved), pictures)
+    read = internal("utils.middleware", "convert_url_images_to_base64")
+    takes_user = "user" in inspect.signature(read).parameters
+    await read({"messages": [sent]}, *[host_user(caller)] * takes_user)
+    return sent
+
+
+def prefixes_on(branch: list[Message]) -> Iterator[str]:
+    """With its empty replies and without: hosts differ in which they send."""
     replay = internal("utils.middleware", "process_messages_with_output")
-    return prefixes_of(turn.key for turn in parse(replay(sent), NO_LINES).turns)
+    filled = [m for m in branch if m.get("content") or m.get("output")]
+    for messages in [branch] if filled == branch else [branch, filled]:
+        turns = parse(replay(messages), NO_LINES).turns
+        yield from prefixes_of(turn.key for turn in turns)
 
 
 async def living_prefixes(caller: Caller, turns: int) -> set[str]:
@@ -37,8 +59,9 @@ async def living_prefixes(caller: Caller, turns: int) -> set[str]:
     with contextlib.suppress(Exception):
         chats = internal("models.chats", "Chats")
         saved = await chats.get_messages_map_by_chat_id(caller.chat_id)
+        sent = {key: await with_pictures(caller, m) for key, m in saved.items()}
         return await asyncio.to_thread(
-            lambda: {p for b in branches_of(saved, turns) for p in prefixes_on(b)}
+            lambda: {p for b in branches_of(sent, turns) for p in prefixes_on(b)}
         )
     return set()
 
