@@ -15,16 +15,27 @@ from harness.workloads import Workload, call, source_code
 
 
 def searching_model(request):
-    """Reads a file, searches the chat for every mark, then answers."""
+    """Reads a file, searches for a result that was removed, then answers."""
     last = request.messages[-1]
     if last["role"] == "user":
         return {"content": "", "tool_calls": [call("read_file", {"n": 0}, "read")]}
     if last["tool_call_id"] == "read":
         return {
             "content": "",
-            "tool_calls": [call("recall_context", {"query": "MARK"}, "find")],
+            "tool_calls": [call("recall_context", {"query": "cabinet"}, "find")],
         }
     return {"content": "Found." if "MARK-" in said(last) else "Nothing."}
+
+
+def history_with_result(mark):
+    block = (
+        '<details type="tool_calls" done="true" name="find">\n'
+        f"<summary>Tool Executed</summary>\nIt is in the cabinet of {mark}.\n</details>"
+    )
+    return [
+        {"role": "user", "content": "Find it."},
+        {"role": "assistant", "content": f"{block}\nI have."},
+    ]
 
 
 def crowd(host, chats, turns):
@@ -35,7 +46,7 @@ def crowd(host, chats, turns):
     host.set_tools(Workload().ask("").use(("read_file", {}, source_code(0, 20_000))))
 
     def talk(number):
-        chat, found = Chat(host), 0
+        chat, found = Chat(host, history=history_with_result(f"MARK-{number}")), 0
         for turn in range(turns):
             chat.start(f"MARK-{number} question {turn}")
             chat.wait(pause=0.5)

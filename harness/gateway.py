@@ -262,4 +262,7 @@ class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         headers = {name.lower(): value for name, value in self.headers.items()}
-        self.write(self.server.gateway.answer(Request(self.path, headers, body)))
+        if self.path.endswith("/api/show"):  # Ollama's facts about a model
+            self.write(Raw(200, {}))
+        else:
+            self.write(self.server.gateway.answer(Request(self.path, headers, body)))

@@ -49,6 +49,7 @@ def bare_host(started):
     started.gateway.reset()
     for function in started.get("/api/v1/functions/"):
         started.http.delete(f"/api/v1/functions/id/{function['id']}/delete")
+    started.http.delete("/api/v1/models/delete/all").raise_for_status()
     started.set_connections()
     started.set_model("chat")
     started.set_tools(Workload())
