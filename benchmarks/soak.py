@@ -10,7 +10,7 @@ from pathlib import Path
 
 from harness.openwebui import Chat
 from harness.plugin import load
-from harness.provider import said, tokens
+from harness.provider import tokens
 from harness.workloads import Workload, call, source_code
 
 
@@ -24,7 +24,8 @@ def searching_model(request):
             "content": "",
             "tool_calls": [call("recall_context", {"query": "cabinet"}, "find")],
         }
-    return {"content": "Found." if "MARK-" in said(last) else "Nothing."}
+    # An earlier search's answer may still be there, and is then not given again.
+    return {"content": "Found." if "cabinet of MARK-" in request.text else "Nothing."}
 
 
 def history_with_result(mark):
