@@ -75,7 +75,8 @@ def as_wire(pieces: list[Any]) -> str:
     a finish reason or without, so a whole and empty message closes it."""
     lines: list[str] = []
     for are_bytes, run in groupby(pieces, lambda p: isinstance(p, bytes)):
-        lines += [joined_chunks(run)] if are_bytes else map(as_event, run)
+        alike = list(run)
+        lines += [joined_chunks(alike)] if are_bytes else map(as_event, alike)
     return "\n".join([*lines, as_event("")])
 
 
