@@ -45,7 +45,7 @@ import weakref
 import zlib
 from abc import ABC, abstractmethod
 from bisect import bisect_right
-from collections import OrderedDict, defaultdict
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import (
     AsyncIterable,
     AsyncIterator,
@@ -60,11 +60,11 @@ from collections.abc import (
     Sequence,
 )
 from concurrent.futures import ThreadPoolExecutor
-from contextvars import ContextVar, copy_context
+from contextvars import Context, ContextVar, copy_context
 from dataclasses import asdict, dataclass, field, replace
 from enum import Enum, auto
 from functools import cache, cached_property, lru_cache, partial
-from itertools import accumulate, chain, groupby, islice, pairwise
+from itertools import accumulate, chain, filterfalse, groupby, islice, pairwise
 from pydantic import BaseModel, Field, ValidationError, field_validator
 from types import SimpleNamespace
 from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeVar
@@ -557,6 +557,8 @@ def is_sentence(value: str, most_words: int) -> bool:
     words = WORD.findall(value)
     if len(words) >= 3 and len(FUNCTION_WORDS.intersection(map(str.lower, words))) > 1:
         return True
+    if not value.isascii():
+        return True  # some scripts need no spaces for a sentence
     for step in value.split("/"):
         if len(step) > 3 * most_words:
             spoken = [w for w in WORD.findall(step) if len(w) > 2]
@@ -564,7 +566,7 @@ def is_sentence(value: str, most_words: int) -> bool:
             wordy = len(spoken) > most_words and 5 * len("".join(spoken)) > 3 * len(
                 step
             )
-            if wordy or max(map(len, spoken), default=0) > 20 or not step.isascii():
+            if wordy or max(map(len, spoken), default=0) > 20:
                 return True
     return False
 
@@ -595,7 +597,7 @@ def ids_in(result: str) -> Iterator[str]:
     if len(result) <= SHORT_RESULT:
         labelled = [f"{m['key']}={m['value']}" for m in LABELLED_ID.finditer(result)]
         yield from (ids := labelled + SHAPED_ID.findall(result.strip()))
-        if not ids and len(result) <= TERSE_RESULT:
+        if not ids and len(result) <= TERSE_RESULT and not SECRET_KEY.search(result):
             yield from (m["value"] or m["number"] for m in BARE_ID.finditer(result))
 
 
@@ -629,7 +631,7 @@ REJECTION = re.compile(
 )
 FAILURE = re.compile(
     r"\W{0,9}(?:tool_use_error|(?:[\w.]*(?:error|exception)|fatal|ошибка|错误|fehler|erreur)"
-    r"(?: ?[:：!(]| \d| [a-z]+ing\b| while|$)|traceback \(|failed\b|http error|an error occurred"
+    r"(?: ?[:：!(]| \d| (?:[a-z]+ing|while)\b[^\n]{0,200}:|$)|traceback \(|failed\b|http error|an error occurred"
     r"|(?:unable to|could not|cannot) |(?:command |process )?exit(?:ed with)? (?:code|status):? [1-9]"
     r"|(?:HTTP\S* )?[45]\d\d (?:bad|unauth|forbid|not |internal|service|too many|gateway))",
     re.IGNORECASE,
@@ -1333,53 +1335,58 @@ def valve(default: object, description: str, **options: Any) -> Any:
 class Valves(BaseModel):
     summary_model: str = valve(
         "",
-        "Start here: most sites need only this and the next two. The model that "
-        "summarizes older turns (a turn is one user message and its reply): an id from "
-        "the model picker, or `same` for the model that is answering. A weak model costs "
-        "less and forgets more. With none, old replies are left out instead.",
+        "**Start here: most sites need only this setting and the next two.** The model "
+        "that summarizes older turns (a turn is one user message and its reply). Give "
+        "its id, or `same` for the model that is answering. A weak model costs less and "
+        "forgets more. If this is empty, old replies are left out instead.",
     )
     context_window: int = valve(
         128_000,
-        "Tokens that a model takes, where its provider does not say. Left alone, "
-        "well-known models get their own size, and an overflow teaches the rest.",
+        "How many tokens a model accepts, for models whose provider does not say. While "
+        "this is left at Default, well-known models get their own size, and the others' "
+        "is learned from the first request that is too large.",
     )
     model_settings: str = valve(
         "",
-        "Other values for some models, one rule a line, such as "
-        "`llama*: context_window=8k, summary_model=same`. For each setting the first "
-        "matching line wins. The pattern `@api` is a caller with no chat.",
+        "Other values for some models, one rule a line, such as `llama*: "
+        "context_window=8k, summary_model=same`. Write a setting's label in lower case, "
+        "with `_` for spaces. For each setting the first matching line wins. The "
+        "pattern `@api` matches API calls that belong to no chat.",
     )
     mode: Literal["full", "fit", "off", "agent"] = valve(
         "full",
-        "The settings from here on rarely need a change. `fit` touches only a request "
-        "that would overflow. `agent` sends only the newest message, to a runtime that "
-        "keeps its own session; set it by model, in Model Settings.",
+        "**The settings from here on rarely need a change.** `full` keeps every long "
+        "chat small. `fit` changes only a request that is too large for the model. "
+        "`off` changes nothing. `agent` sends only the newest message, to an agent that "
+        "keeps its own history; set that by model, in Model Settings.",
     )
     show_status: bool = valve(
         True, "Tell the user, in a line above the reply, what was left out."
     )
     show_summary: bool = valve(
         False,
-        "Save each summary under a reply. There it outlives a deleted message, and is "
-        "shared with the chat.",
+        "Save each summary under a reply, for the user to read. It stays there when a "
+        "message that it covers is deleted, and is shared with the chat.",
     )
     max_recent_turns: int = valve(
-        20, "The most finished turns sent with their replies. More costs more."
+        20,
+        "The most earlier turns that are sent with their replies. Older ones are "
+        "summarized or left out. Higher costs more.",
     )
     compress_trigger_turns: int = valve(
         10,
-        "Summarize when more turns than this are not in the summary. Lower means "
-        "shorter requests but more summary calls and cache misses.",
+        "Summarize when more than this many turns are not yet in the summary. Lower "
+        "means shorter requests, but more summary calls and cache misses.",
     )
     token_budget: int = valve(
         30_000,
-        "Also summarize when those turns and the summary have more tokens than this, or "
-        "than a third of the window. Lower is cheaper and less exact.",
+        "Also summarize when the summary and the turns after it pass this many tokens, "
+        "or a third of the model's window. Lower is cheaper and less exact.",
     )
     freeze_turns: int = valve(
         5,
-        "The newest turns that a summary leaves word for word. Must be below Max "
-        "Recent Turns.",
+        "How many of the newest turns stay word for word when a summary is made. Must "
+        "be below Max Recent Turns.",
     )
     keep_user_tokens: int = valve(
         40_000,
@@ -1388,50 +1395,58 @@ class Valves(BaseModel):
     )
     keep_tool_tokens: int = valve(
         3000,
-        "Tool calls and results of finished turns stay up to this many tokens in all. "
-        "More means fewer look-ups and larger requests. 0 strips all.",
+        "Tool calls and results of earlier turns stay, up to this many tokens in all. "
+        "Higher means larger requests, but the model has to look up less. 0 removes "
+        "them all.",
     )
     keep_tool_turns: int = valve(
         0,
-        "At least this many of the newest finished turns keep all their calls and "
-        "results, at the price of their full size in each request.",
+        "At least this many of the newest earlier turns keep all their tool calls and "
+        "results, however large. Each request then pays for them.",
     )
     keep_tools: str = valve(
         "",
-        "Tools whose results always stay, such as a to-do list: names or patterns, one "
-        "a line. The newest of each distinct call is kept, in a sixth of the window.",
+        "Tools whose results should stay, such as a to-do list: names or patterns like "
+        "`todo*`, one a line. The newest result of each distinct call is kept, up to a "
+        "sixth of the model's window.",
     )
     loop_budget: int = valve(
         0,
-        "Holds the running turn's tool rounds to this many tokens, for the lowest bill "
-        "in long loops. Hiding results inside a turn has cost some agents a third of "
-        "their solved tasks. 0 leaves them whole while they fit.",
+        "Holds the tool calls and results of the reply that is being written to this "
+        "many tokens. That lowers the bill of long replies, but hiding such results has "
+        "cost some agents a third of their solved tasks. 0 leaves them whole while they "
+        "fit.",
     )
     max_images: int = valve(
         0, "The most images in a request; the newest stay. 0 is no limit."
     )
     recall: Literal["auto", "always", "never"] = valve(
         "auto",
-        "Lets the model search what was left out. `auto` gives it a tool if it is known "
-        "to take tools, and else searches for it. `always` gives the tool to any model.",
+        "Lets the model find what was left out. `auto` gives a search tool to models "
+        "that are known to take tools; for the others the filter searches by itself. "
+        "`always` gives the tool to any model. `never` turns off both.",
     )
     tool_notes: bool = valve(
         True,
-        "Leave a short note of removed calls. Without it the model may repeat them and "
-        "lose paths and ids.",
+        "Leave a short note in place of removed tool calls. Without it the model may "
+        "repeat them, and lose paths and ids.",
     )
     status_lines: str = valve(
         "Tool Executed\nExecuting...\nView Result from *",
-        "Whole lines to remove from old replies: patterns, one a line. A wide pattern "
+        "Progress lines that tools and pipes write into a reply, to be removed when it "
+        "is sent again: one pattern a line, where `*` is any text. A wide pattern "
         "removes prose too.",
     )
     cache_control: Literal["auto", "always", "never"] = valve(
         "auto",
-        "Mark what the next request will repeat, for prompt caching. `auto` does so for "
-        "Claude only, since some other providers refuse the mark.",
+        "Mark the part of a request that the next one will repeat, so that the provider "
+        "can cache it. `auto` does so for Claude only, since some other providers "
+        "refuse the mark.",
     )
     model_windows: str = valve(
-        "", "Only windows by model, one a line, such as `gpt-4o* = 128k`."
+        "",
+        "A short way to set Context Window by model, one a line, such as `gpt-4o* = "
+        "128k`. Model Settings can do the same.",
     )
     no_summary_models: str = valve(
         "",
@@ -1550,11 +1565,12 @@ def setting_rule(patterns: str, setting: str) -> Rule | str:
     typed, _, value = setting.partition("=")
     name = valve_name(typed)
     if name not in Valves.model_fields:
-        return (
-            f"there is no valve {name[:40]!r}{nearest_hint(name, Valves.model_fields)}"
-        )
+        hint = nearest_hint(name, Valves.model_fields)
+        return f"there is no valve {name[:40]!r}{hint}"
     if name in SITE_WIDE.split():
         return f"{name} cannot be set by model"
+    if "=" in value and name != "summary_prompt":
+        return "put a comma between settings, and each pattern on a line of its own"
     try:
         valves = Valves.model_validate({name: unquoted(value.rstrip(" \t,;"))})
     except ValidationError as error:
@@ -1572,31 +1588,28 @@ def settings_line(line: str) -> list[Rule | str]:
     return [setting_rule(patterns, setting) for setting in settings]
 
 
+def window_line(line: str) -> Rule | str:
+    patterns, _, value = line.rpartition("=" if "=" in line else ": ")
+    tokens = amount(value) or 0
+    if not patterns.strip() or re.search("=|: ", patterns) or tokens < LEAST_WINDOW:
+        return f"({line[:60]!r}) is not like 'gpt-4o* = 128k'"
+    return Rule(models_of(patterns), "context_window", tokens, "model_windows")
+
+
 @lru_cache(maxsize=8)
 def read_rules(settings: str, windows: str) -> tuple[list[Rule], list[str]]:
-    rules, complaints = [], []
-    for number, line in numbered_lines(settings):
-        for found in settings_line(line):
-            if isinstance(found, Rule):
-                rules.append(found)
-            else:
-                complaints.append(f"model_settings line {number}: {found}")
-    for number, line in numbered_lines(windows):
-        patterns, _, value = line.rpartition("=" if "=" in line else ": ")
-        tokens = amount(value) or 0
-        if (
-            patterns.strip()
-            and not re.search("=|: ", patterns)
-            and tokens >= LEAST_WINDOW
-        ):
-            rules.append(
-                Rule(models_of(patterns), "context_window", tokens, "model_windows")
-            )
-        else:
-            complaints.append(
-                f"model_windows line {number} ({line[:60]!r}) is not like 'gpt-4o* = 128k'"
-            )
-    return rules, complaints
+    """The rules in their order, and what is wrong with the other lines."""
+    read = [
+        (f"model_settings line {number}:", found)
+        for number, line in numbered_lines(settings)
+        for found in settings_line(line)
+    ]
+    read += [
+        (f"model_windows line {number}", window_line(line))
+        for number, line in numbered_lines(windows)
+    ]
+    rules = [found for _, found in read if isinstance(found, Rule)]
+    return rules, [f"{at} {found}" for at, found in read if isinstance(found, str)]
 
 
 def bad_lines(valves: Valves) -> list[str]:
@@ -1610,8 +1623,10 @@ def rules_for(valves: Valves, names: list[str]) -> dict[str, Rule]:
 
 
 def valves_for(valves: Valves, names: list[str]) -> Valves:
-    rules = rules_for(valves, names).values()
-    return valves.model_copy(update={rule.valve: rule.value for rule in rules})
+    """`context_window` stays the site's: it is also the window of the summary model."""
+    update = {valve: rule.value for valve, rule in rules_for(valves, names).items()}
+    update.pop("context_window", None)
+    return valves.model_copy(update=update)
 
 
 # ---- settings.models -----------------------------------------------------------------
@@ -1824,6 +1839,11 @@ class Settings:
     @property
     def ruler(self) -> Ruler:
         return self.model.ruler
+
+    @property
+    def lenient_ruler(self) -> Ruler:
+        """For what has to be sent in any case, where a guess must not rule it out."""
+        return replace(self.ruler, splits_digits=False)
 
     @property
     def searches_for_model(self) -> bool:
@@ -2418,7 +2438,7 @@ def useful_calls(turns: list[Turn], budget: int, pinned: Container[Call]) -> lis
 
 NOTE_CALLS, NOTE_TOOLS, MOST_TARGETS = 60, 12, 8
 SUBJECT_CHARACTERS, VALUE_CHARACTERS, ID_CHARACTERS = 40, 3000, 300
-CARRIED_CHARACTERS, CARRIED_TURNS = 1800, 10
+CARRIED_CHARACTERS, CARRIED_TURNS, SEARCHED_TURNS = 1800, 10, 100
 
 
 class Names:
@@ -2572,13 +2592,12 @@ def carried_names(
     """The files, addresses and ids that tools touched, the most recent last."""
 
     def newest_first() -> Iterator[str]:
-        for turn in reversed(turns[-CARRIED_TURNS:]):
+        for turn in reversed(turns):
             calls = turn.calls[::-1][:NOTE_CALLS]
-            yield from (
-                quoted(t, 400) for call in calls for t in call.targets[:MOST_TARGETS]
-            )
+            targets = (quoted(t, 400) for c in calls for t in c.targets[:MOST_TARGETS])
+            values = (value for call in calls for value in call.values)
             # Away from its call, a number with no label says nothing.
-            yield from (v for call in calls for v in call.values if not v.isdigit())
+            yield from filterfalse(str.isdigit, chain(targets, values))
         yield from reversed(list(earlier))
 
     names, carried = Names(), []
@@ -2590,9 +2609,14 @@ def carried_names(
 
 
 def write_notes(view: View, settings: Settings) -> View:
-    trimmed = (
-        view.finished[view.summary.turns : view.start] * settings.valves.tool_notes
+    # This is done for each request, so it looks only at the last turns that used tools.
+    left_out = view.finished[
+        max(view.summary.turns, view.start - SEARCHED_TURNS) : view.start
+    ]
+    with_calls = (
+        t for t in reversed(left_out) if settings.valves.tool_notes and t.calls
     )
+    trimmed = list(islice(with_calls, CARRIED_TURNS))[::-1]
     most = min(CARRIED_CHARACTERS, settings.window.tokens // 16)
     carried = carried_names(view.summary.names, trimmed, most)
     names = Names(carried)
@@ -2825,7 +2849,7 @@ def room_of(view: View, settings: Settings) -> Room:
     fixed = fixed_messages(view, settings) + remark
     usual = max(0, comfortable(settings) - ruler.size(fixed, window))
     usual -= min(settings.headroom, usual * 3 // 4)
-    free = max(0, window - CL100K.size(fixed, window))
+    free = max(0, window - settings.lenient_ruler.size(fixed, window))
     crowded = min(max(window // 8, 2000), free - min(free // 8, 1024))
     # A running message that stands among the rounds is measured again with them.
     own = ruler.size(remark, window)
@@ -2939,6 +2963,7 @@ def typed_question(view: View, settings: Settings) -> str:
 # turns that are no longer shown. Tool output is never added unasked.
 
 MATCH_TOKENS, MATCH_CHARACTERS = 1500, 700
+LONGEST_QUESTION = 4000  # characters; a longer message brings its own material
 RARE_WORD_SCORE = 0.3  # BM25 gives next to nothing for a word that is everywhere
 MATCHES_INTRO = (
     "Passages from earlier in this chat that may bear on the next message, oldest first. "
@@ -2954,7 +2979,8 @@ def room_for_matches(settings: Settings, most: int) -> int:
 def add_matches(view: View, settings: Settings) -> View:
     if view.matches is not None or not (view.start and settings.searches_for_model):
         return view
-    if not (terms := question_keywords(typed_question(view, settings))):
+    question = typed_question(view, settings)
+    if len(question) > LONGEST_QUESTION or not (terms := question_keywords(question)):
         return replace(view, matches="")
     passages = [
         (number, f"{role}: ", text[start:end])
@@ -3113,11 +3139,14 @@ def hold_loop(view: View, settings: Settings) -> View:
     budget = settings.valves.loop_budget
     if not budget or settings.ruler.within(view.loop, budget):
         return view
-    return cut_loop(view, budget, settings)
+    return cut_loop(view, budget, settings, is_strict=False)
 
 
-def cut_loop(view: View, limit: int, settings: Settings) -> View:
-    """The newest rounds whole, behind an outline of those before them."""
+def cut_loop(
+    view: View, limit: int, settings: Settings, is_strict: bool = True
+) -> View:
+    """The newest rounds whole, behind an outline of those before them. Unless the limit
+    `is_strict`, a newest round that fills it does not crowd out the outline."""
     ruler, rounds = settings.ruler, view.rounds
     standing = standing_rounds(view, limit // 8, settings)
     limit -= ruler.size(flat(round_.messages for round_ in standing.values()))
@@ -3131,7 +3160,8 @@ def cut_loop(view: View, limit: int, settings: Settings) -> View:
         start, sizes = start + 1, sizes[1:]
     if not start:
         return view
-    older, spare = rounds[:start], min(outline_limit, limit - sum(sizes))
+    older = rounds[:start]
+    spare = min(outline_limit, limit - sum(sizes)) if is_strict else outline_limit
     gone = [
         call for call in flat(r.calls for r in older) if not is_standing(call, view)
     ]
@@ -3527,6 +3557,24 @@ def keep_older_rounds(view: View, room: Room, settings: Settings) -> View:
 CLAIMS = (keep_newest, keep_pinned, keep_history, keep_older_rounds)
 
 
+def with_images_that_fit(view: View, settings: Settings) -> View:
+    """A running message whose images pass the window by themselves keeps the newest."""
+    images, ruler = media_of(view.question), settings.lenient_ruler
+    if len(images) < 2 or ruler.within(
+        fixed_messages(view, settings), settings.window.tokens
+    ):
+        return view
+    wordy = replace(view, question={"content": text_of(view.question)})
+    free = max(room_of(wordy, settings).usual * 3 // 4, ruler.image(images[-1]))
+    question = with_images_within(view.question, free, settings)
+    lost = (
+        len(images)
+        - len(media_of(question))
+        + view.events.get(Event.IMAGES_LEFT_OUT, 0)
+    )
+    return replace(view, question=question).told(Event.IMAGES_LEFT_OUT, lost)
+
+
 def without_old_calls(view: View, settings: Settings) -> View:
     """They have the last claim of all. The pinned among them move to the lead."""
     if not view.kept:
@@ -3539,6 +3587,7 @@ def without_old_calls(view: View, settings: Settings) -> View:
 def fit(view: View, settings: Settings) -> View:
     if fits_easily(view, settings):
         return view
+    view = with_images_that_fit(view, settings)
     room, window = room_of(view, settings), settings.window.tokens
 
     def has_room(candidate: View) -> bool:
@@ -3553,16 +3602,16 @@ def fit(view: View, settings: Settings) -> View:
         for keep in CLAIMS:
             cut = keep(cut, room, settings)
     # A cut is made only if it helps: it must save something, and end within the window.
-    after = CL100K.size(everything(cut, settings), window)
+    after = settings.lenient_ruler.size(everything(cut, settings), window)
     if after > window:
         return (
             view
-            if CL100K.within(everything(view, settings), window)
+            if settings.lenient_ruler.within(everything(view, settings), window)
             else view.told(Event.TOO_LARGE)
         )
     return (
         view
-        if CL100K.within(everything(view, settings), after)
+        if settings.lenient_ruler.within(everything(view, settings), after)
         else cut.told(Event.CUT_TO_FIT)
     )
 
@@ -3681,7 +3730,10 @@ def with_reply_room(body: Message, view: View, settings: Settings) -> Message:
     if not cap or settings.ruler.within(messages, int((window - cap) / model.margin)):
         return body
     by_margin = window - int(settings.ruler.size(messages, window) * model.margin)
-    lowered = min(cap, max(by_margin, (window - CL100K.size(messages, window)) // 2))
+    lowered = min(
+        cap,
+        max(by_margin, (window - settings.lenient_ruler.size(messages, window)) // 2),
+    )
     if lowered <= 0:
         return body
     options = body.get("options") or {}
@@ -4180,19 +4232,22 @@ OVERFLOW = re.compile(
     r"|too[ _]large|maximum prompt length|reduce the length|max input tokens|prompt contains"
     r"|exceed\w* (?:the |model |max )*(?:configured limit|maximum number of tokens|token limit"
     r"|maximum (?:allowed|input) (?:input )?length|length)|range of input length"
-    r"|token count of \d+ exceeds|max_new_tokens\W+must be <=",
+    r"|token count of \d+ exceeds|max_new_tokens\W+must be <="
+    r"|tokens[a-z ]{0,20} cannot exceed"
+    r"|(?:长度|上下文).{0,9}超[过出]|超[过出].{0,9}(?:长度|上下文)",
     re.IGNORECASE,
 )
 LIMIT = re.compile(
     r"(?:(?:context|prompt|allowed(?: input)?) length(?: is| of(?: only)?|:)?|limit of|tokens >"
     r"|\+ \d+ >|tokens allowed|context (?:size|window)(?: is| of)?|n_ctx\W{0,3}:|input tokens="
-    r"|model with|\): limit|token limit:?|should be \[\d+,|must be <=) ?\(?"
+    r"|model with|\): limit|token limit:?|should be \[\d+,|must be <=|cannot exceed) ?\(?"
     r"(\d{1,3}(?:,\d{3}){1,2}|\d{3,8})",
     re.IGNORECASE,
 )
 RATE_LIMIT = re.compile(
     r"rate.?limit|per (?:min|hour|day)|\bT[Pp][MD]\b|quota|too many", re.IGNORECASE
 )
+UNICODE_ESCAPE = re.compile(r"\\{1,4}u([0-9a-fA-F]{4})")
 RETRY_DELAY = re.compile(r"(?:retryDelay\W+|(?:retry|again) in )(\d+(?:\.\d+)?)(m?s)")
 
 
@@ -4216,14 +4271,22 @@ def retry_delay(headers: Mapping[str, str], body: str) -> float:
     return float(told[1]) / (1000 if told[2] == "ms" else 1) if told else 0
 
 
+def unescaped(error: str) -> str:
+    """JSON may spell a sign or a letter as an escape, once more for each gateway on the way."""
+    return UNICODE_ESCAPE.sub(lambda escape: chr(int(escape[1], 16)), error)
+
+
+def stated_limits(text: str) -> list[int]:
+    return [int(limit.replace(",", "")) for limit in LIMIT.findall(unescaped(text))]
+
+
 def stated_limit(error: str) -> int:
-    limit = LIMIT.search(error)
-    return int(limit[1].replace(",", "")) if limit else 0
+    return next(iter(stated_limits(error)), 0)
 
 
 def failure_of(status: int, headers: Mapping[str, str], body: str) -> Fallback:
     """Matches on the raw body, since every gateway nests its errors in its own way."""
-    body = re.sub(r"\\{1,4}u003e", ">", body[:20_000])
+    body = unescaped(body[:20_000])
     if status in (401, 403):
         return Fallback("key_refused", status)
     if status == 407:
@@ -4294,8 +4357,8 @@ def responses_text(events: list[Any]) -> tuple[str, str]:
         raise Fallback("tool_syntax")
     said = [text_of(item) for item in items if item.get("type") == "message"]
     text = "\n".join(said) or "".join(of_type("output_text.delta", "delta"))
-    cut = dig(ends[0], "status") == "incomplete" or of_type("incomplete", "type")
-    return text, "length" if cut else "stop"
+    is_whole = dig(ends[0], "status") in (None, "completed")
+    return text, "stop" if is_whole and not of_type("incomplete", "type") else "length"
 
 
 def is_error(event: Any) -> bool:
@@ -4306,13 +4369,8 @@ def is_error(event: Any) -> bool:
 
 def read_answer(body: str, reader: Reader) -> Answer:
     def usage(chat: str, responses: str, ollama: str) -> int:
-        paths = (
-            f"usage.{chat}",
-            f"usage.{responses}",
-            f"response.usage.{responses}",
-            ollama,
-        )
-        values = (dig(event, path) for event in reversed(events) for path in paths)
+        paths = f"usage.{chat} usage.{responses} response.usage.{responses} {ollama}"
+        values = (dig(e, path) for e in reversed(events) for path in paths.split())
         return next((value for value in values if isinstance(value, int)), 0)
 
     try:
@@ -4370,7 +4428,9 @@ def transport_for(address: Address) -> httpx.AsyncHTTPTransport:
 def request_for(address: Address, payload: Message | None) -> httpx.Request:
     url = httpx.URL(address.url)
     headers = httpx.Headers({"User-Agent": "context-filter"}, encoding="utf-8")
-    headers.update(httpx.Headers(address.headers, encoding="utf-8"))
+    # An empty template can leave a space at a value's end, which httpx refuses.
+    given = {name: value.strip() for name, value in address.headers.items()}
+    headers.update(httpx.Headers(given, encoding="utf-8"))
     if url.userinfo:
         login = base64.b64encode(f"{url.username}:{url.password}".encode())
         headers["Authorization"] = f"Basic {login.decode()}"
@@ -4415,6 +4475,10 @@ class Question(NamedTuple):
     cap: int
 
     @property
+    def text(self) -> str:
+        return self.system + self.user
+
+    @property
     def messages(self) -> list[Message]:
         return [
             {"role": "system", "content": self.system},
@@ -4452,6 +4516,8 @@ class Route(ABC):
 # ---- routes.direct -------------------------------------------------------------------
 # Summarizers that are called over HTTP, straight at their gateway.
 
+STREAM_ONLY = re.compile("stream.{0,20}(must be|only|true)", re.IGNORECASE)
+
 
 def adapted(habits: Habits, refusal: str) -> bool:
     """Whether the refusal names a parameter that can be sent another way."""
@@ -4461,9 +4527,7 @@ def adapted(habits: Habits, refusal: str) -> bool:
         habits.cap_name = "max_completion_tokens"
     elif habits.cap_name and re.search("nsupported.{0,20}max_output_tokens", refusal):
         habits.cap_name = ""
-    elif not habits.stream and re.search(
-        "(?i)stream.{0,20}(must be|only|true)", refusal
-    ):
+    elif not habits.stream and STREAM_ONLY.search(refusal):
         habits.stream = True
     else:
         return False
@@ -4488,9 +4552,8 @@ class ChatRoute(Route):
     async def ask(self, question: Question, habits: Habits) -> Answer:
         while True:
             common = self.params | {"model": self.model, "stream": habits.stream}
-            response, body = await fetch(
-                self.address, common | self.payload(question, habits)
-            )
+            payload = common | self.payload(question, habits)
+            response, body = await fetch(self.address, payload)
             if response.is_success:
                 return await asyncio.to_thread(read_answer, body, self.text)
             if response.status_code not in (400, 422) or not adapted(habits, body):
@@ -4502,11 +4565,8 @@ class ResponsesRoute(ChatRoute):
 
     def payload(self, question: Question, habits: Habits) -> Message:
         cap = {"max_output_tokens": question.cap} if habits.cap_name else {}
-        return {
-            "instructions": question.system,
-            "input": question.messages[1:],
-            "store": False,
-        } | cap
+        texts = {"instructions": question.system, "input": question.messages[1:]}
+        return texts | {"store": False} | cap
 
     def text(self, events: list[Any]) -> tuple[str, str]:
         return responses_text(events)
@@ -4527,6 +4587,7 @@ class OllamaRoute(ChatRoute):
 SUMMARIZING = ContextVar("summarizing", default=False)
 # A pipe may block or hang, which must cost the host none of its own threads.
 PIPE_THREADS = ThreadPoolExecutor(8, "context-filter-pipe")
+RESPONSE_START = re.compile(r"\s*(?:[{:]|data:|event:|id:)")
 
 
 async def in_pipe_thread(work: Callable[[], Any]) -> Any:
@@ -4537,6 +4598,7 @@ async def in_pipe_thread(work: Callable[[], Any]) -> Any:
 
 async def pieces_of(result: Any) -> AsyncIterator[Any]:
     """A pipe may give text, an object, a response, or a stream of any of these."""
+    result = await result if inspect.isawaitable(result) else result
     result = getattr(result, "body_iterator", result)
     if isinstance(result, AsyncIterable):
         async for piece in result:
@@ -4550,21 +4612,30 @@ async def pieces_of(result: Any) -> AsyncIterator[Any]:
         yield getattr(result, "body", result)
 
 
-def as_wire(piece: Any) -> str:
-    """As a gateway would have sent it."""
+def as_event(piece: Any) -> str:
     if isinstance(piece, BaseModel):
         piece = piece.model_dump()
-    if isinstance(piece, bytes):
-        piece = piece.decode(errors="replace")
-        return (
-            piece if piece.lstrip()[:1] in "{:" or "data:" in piece else as_wire(piece)
-        )
     if isinstance(piece, str) and piece.startswith("data:"):
-        return f"\n{piece}\n"
-    event = (
-        piece if isinstance(piece, dict) else {"message": {"content": str(piece or "")}}
-    )
-    return f"\n{json.dumps(event, default=str)}\n"
+        return piece
+    if not isinstance(piece, dict):
+        piece = {"message": {"content": str(piece or "")}}
+    return json.dumps(piece, default=str)
+
+
+def joined_chunks(chunks: Iterable[bytes]) -> str:
+    """They may be cut anywhere, even inside a letter, or be lines without their ends."""
+    data = b"".join(b"\n" * chunk.startswith(b"data:") + chunk for chunk in chunks)
+    text = data.decode(errors="replace")
+    return text if RESPONSE_START.match(text) else as_event(text)
+
+
+def as_wire(pieces: list[Any]) -> str:
+    """As a gateway would have sent them. A stream that the pipe has ended is whole, with
+    a finish reason or without, so a whole and empty message closes it."""
+    lines: list[str] = []
+    for are_bytes, run in groupby(pieces, lambda p: isinstance(p, bytes)):
+        lines += [joined_chunks(run)] if are_bytes else map(as_event, run)
+    return "\n".join([*lines, as_event("")])
 
 
 @dataclass(frozen=True)
@@ -4577,23 +4648,20 @@ class PipeRoute(Route):
     async def ask(self, question: Question, habits: Habits) -> Answer:
         body = self.params | {"model": self.model, "messages": question.messages}
         body |= {"stream": False, "max_tokens": question.cap}
-        wire, token = "", SUMMARIZING.set(True)
+        pieces, size, token = [], 0, SUMMARIZING.set(True)
         try:
             result = await in_pipe_thread(partial(self.pipe, body=body))
-            async for piece in pieces_of(
-                await result if inspect.isawaitable(result) else result
-            ):
-                wire += as_wire(piece)
-                if len(wire) > MOST_ANSWER_BYTES:
+            async for piece in pieces_of(result):
+                pieces.append(piece)
+                if (size := size + len(repr(piece))) > MOST_ANSWER_BYTES:
                     break
         except Exception as error:
             raise failure_of(200, {}, str(error)) from None
         finally:
             SUMMARIZING.reset(token)
-        if len(wire) > MOST_ANSWER_BYTES:
+        if size > MOST_ANSWER_BYTES:
             raise Fallback("too_long")
-        # A stream that the pipe has ended is whole, with a finish reason or without.
-        return await asyncio.to_thread(read_answer, wire + as_wire(""), chat_text)
+        return await asyncio.to_thread(lambda: read_answer(as_wire(pieces), chat_text))
 
 
 # ---- host.version --------------------------------------------------------------------
@@ -4647,16 +4715,10 @@ class Caller:
         emitter: Emitter | None = None,
         function_id: str = "",
     ) -> "Caller":
+        # An empty dict stays the same object: without a message id, that tells its reply.
         given = {} if metadata is None else metadata
-        return cls(
-            user or {},
-            given,
-            model or {},
-            request,
-            emitter,
-            function_id,
-            metadata is not None,
-        )
+        means = request, emitter, function_id
+        return cls(user or {}, given, model or {}, *means, metadata is not None)
 
     @property
     def version(self) -> tuple[int, ...]:
@@ -4688,11 +4750,9 @@ class Caller:
 
     @property
     def reply_id(self) -> object:
-        return (
-            (self.user_id, self.chat_id, self.message_id)
-            if self.message_id
-            else id(self.metadata)
-        )
+        if not self.message_id:
+            return id(self.metadata)
+        return self.user_id, self.chat_id, self.message_id
 
     @property
     def patterns(self) -> list[str]:
@@ -4727,44 +4787,33 @@ class Caller:
     @property
     def typed(self) -> str:
         """The running message before the host added documents to it."""
-        return str(
-            self.metadata.get("base_user_prompt")
-            or self.metadata.get("user_prompt")
-            or ""
-        )
+        return self.first_of("base_user_prompt", "user_prompt")
 
     @property
     def own_system(self) -> str:
         """The same for the system text, with the model's own prompt before it."""
-        return str(
-            self.metadata.get("base_system_prompt")
-            or self.metadata.get("system_prompt")
-            or ""
-        )
+        return self.first_of("base_system_prompt", "system_prompt")
+
+    def first_of(self, *keys: str) -> str:
+        return str(next(filter(None, map(self.metadata.get, keys)), ""))
 
     def later_system(self, head: list[Message], params: Message) -> str:
         """The model's own system prompt, which the host adds after the filters."""
         chats_own, whole = text_of(head[0]) if head else "", self.own_system
         # The chat's own system text ends `whole`, and documents may follow it in the chat.
         at = whole.find(chats_own[:40]) if chats_own else -1
-        filled_in = (
-            whole[:at] if at >= 0 and chats_own.startswith(whole[at:]) else whole
-        )
-        return filled_in.strip() or str(params.get("system") or "")
+        if at >= 0 and chats_own.startswith(whole[at:]):
+            whole = whole[:at]
+        return whole.strip() or str(params.get("system") or "")
 
     def offer(self, body: Message, spec: Message, run: object) -> Message:
         """The body with a tool, which is registered for the host to run."""
-        self.metadata["tools"] = (self.metadata.get("tools") or {}) | {
-            spec["name"]: {"spec": spec, "callable": run}
-        }
+        entry = {spec["name"]: {"spec": spec, "callable": run}}
+        self.metadata["tools"] = (self.metadata.get("tools") or {}) | entry
         if spec["name"] in tool_names(body):
             return body
-        return body | {
-            "tools": [
-                *(body.get("tools") or []),
-                {"type": "function", "function": spec},
-            ]
-        }
+        tool = {"type": "function", "function": spec}
+        return body | {"tools": [*(body.get("tools") or []), tool]}
 
     def can_offer(self, body: Message, spec: Message) -> bool:
         """Not if the name is taken, or if the tools are a client's, which would get a call
@@ -4773,11 +4822,8 @@ class Caller:
         taken = spec["name"] in (*runnable, *tool_names(body))
         ours = dig(runnable.get(spec["name"]), "spec") is spec
         clients = body.get("tools") is not None and not runnable
-        return (
-            self.runs_tools
-            and bool(body.get("stream"))
-            and (ours or not (taken or clients))
-        )
+        is_free = ours or not (taken or clients)
+        return self.runs_tools and bool(body.get("stream")) and is_free
 
     async def emit(self, event: Message) -> None:
         if self.emitter:
@@ -4806,7 +4852,8 @@ async def listed(caller: Caller, model_id: str) -> Message:
         for name in ("MODELS", "OPENAI_MODELS", "OLLAMA_MODELS"):
             models = getattr(caller.request.app.state, name, {})
             for key in (model_id, f"{model_id}:latest"):
-                if entry := models.get(key) or models.get(
+                entry = models.get(key)  # spares reading all the keys
+                if entry := entry or models.get(
                     match_ignoring_case(key, models.keys())
                 ):
                     return dict(entry)
@@ -4819,9 +4866,8 @@ async def stored_params(caller: Caller, model_id: str) -> Message:
     """The model's own, over the site's defaults."""
     params: Message = {}
     with contextlib.suppress(Exception):
-        params = dict(
-            await caller.setting("models.default_params", "DEFAULT_MODEL_PARAMS") or {}
-        )
+        defaults = await caller.setting("models.default_params", "DEFAULT_MODEL_PARAMS")
+        params |= defaults or {}
     with contextlib.suppress(Exception):
         row = await internal("models.models", "Models").get_model_by_id(model_id)
         own = {k: v for k, v in row.params.model_dump().items() if v is not None}
@@ -4854,12 +4900,8 @@ async def builtin_tool_specs(caller: Caller, model_id: str) -> str:
     """What the host would add to each of this model's requests, as JSON."""
     entry, model = await listed(caller, model_id), await model_named(caller, model_id)
     mode = model.params.get("function_calling") or "default"
-    metadata = {
-        "chat_id": "c",
-        "message_id": "m",
-        "session_id": "s",
-        "params": {"function_calling": mode},
-    }
+    metadata: Message = dict.fromkeys(("chat_id", "message_id", "session_id"), "probe")
+    metadata["params"] = {"function_calling": mode}
     if not Caller(caller.user, metadata, entry, caller.request).adds_builtin_tools:
         return ""
     extra = {"__user__": caller.user, "__metadata__": metadata}
@@ -4899,16 +4941,9 @@ class Connection:
         return bool(self.config.get("azure")) or self.config.get("provider") == "azure"
 
     async def address(self, url: str) -> Address:
-        caller, helper = self.caller, internal(
-            "routers.openai", "get_headers_and_cookies"
-        )
-        making = helper(
-            caller.request,
-            self.url,
-            self.key,
-            self.config,
-            caller.metadata,
-            user=host_user(caller),
+        caller, user = self.caller, host_user(self.caller)
+        making = internal("routers.openai", "get_headers_and_cookies")(
+            caller.request, self.url, self.key, self.config, caller.metadata, user=user
         )
         by_entra = self.config.get("auth_type") in ("azure_ad", "microsoft_entra_id")
         # For Entra, the helper fetches a token with a blocking call.
@@ -4924,11 +4959,7 @@ class Connection:
 
 async def connection_of(caller: Caller, model: Model) -> Connection:
     entry, kind = model.entry, "ollama" if model.is_ollama else "openai"
-    index = (
-        (dig(entry, "ollama.urls") or [None])[0]
-        if model.is_ollama
-        else entry.get("urlIdx")
-    )
+    index, *_ = dig(entry, "ollama.urls") or [entry.get("urlIdx")]
     # A direct connection's entry comes from the browser, so its index means nothing here.
     if caller.metadata.get("direct") and caller.model.get("id") in model.ids:
         raise Skip("direct_connection")
@@ -4959,12 +4990,15 @@ async def connection_of(caller: Caller, model: Model) -> Connection:
 # Asks Ollama and LM Studio for the window in force, which their model lists leave out.
 
 ASK_SECONDS = 2.0
-LOADED_SECONDS, UNLOADED_SECONDS, SEEN_SECONDS = 60.0, 1.0, 86_400.0
+LOADED_SECONDS, UNLOADED_SECONDS, USUAL_SECONDS = 60.0, 1.0, 86_400.0
 
 
 class Heard(NamedTuple):
     served: Served
     until: float
+
+
+NEVER_HEARD = Heard(Served(), 0)
 
 
 async def fetch_json(
@@ -4973,44 +5007,39 @@ async def fetch_json(
     return json.loads((await fetch(await connection.address(url), payload))[1])
 
 
+def trained_window(shown: Message) -> int:
+    """Ollama names it after the model's architecture."""
+    for key, value in (shown.get("model_info") or {}).items():
+        if re.fullmatch(r"[^.]+\.context_length", key):
+            return int(value)
+    return 0
+
+
 async def ask_ollama(connection: Connection) -> Served:
+    url, name = connection.url, connection.model
     shown, running = await asyncio.gather(
-        fetch_json(
-            connection, f"{connection.url}/api/show", {"model": connection.model}
-        ),
-        fetch_json(connection, f"{connection.url}/api/ps"),
+        fetch_json(connection, f"{url}/api/show", {"model": name}),
+        fetch_json(connection, f"{url}/api/ps"),
     )
-    facts = (shown.get("model_info") or {}).items()
-    trained = next(
-        (int(v) for key, v in facts if re.fullmatch(r"[^.]+\.context_length", key)), 0
-    )
-    if shown.get("remote_host") or connection.model.endswith("cloud"):
+    trained = trained_window(shown)
+    if shown.get("remote_host") or name.endswith("cloud"):
         return Served(trained, trained, "Ollama")
-    if own := re.search(
-        r"^num_ctx\s+(\d+)", shown.get("parameters") or "", re.MULTILINE
-    ):
+    if own := re.search(r"(?m)^num_ctx\s+(\d+)", shown.get("parameters") or ""):
         return Served(min(int(own[1]), trained or int(own[1])), trained, "Ollama")
-    loaded = [
-        m
-        for m in running.get("models") or []
-        if connection.model in (m.get("model"), m.get("name"))
-    ]
+    models = running.get("models") or []
+    loaded = [each for each in models if name in (each.get("model"), each.get("name"))]
     return Served(int(dig(loaded, "context_length") or 0), trained, OLLAMA_LOADED)
 
 
 async def ask_lm_studio(connection: Connection) -> Served:
-    root = re.sub(r"(/api)?/v[01]$", "", connection.url)
+    root, name = re.sub(r"(/api)?/v[01]$", "", connection.url), connection.model
     for entry in (await fetch_json(connection, f"{root}/api/v1/models"))["models"]:
-        own = [
-            i
-            for i in entry.get("loaded_instances") or []
-            if i.get("id") == connection.model
-        ]
-        if own or entry.get("key") == connection.model:
-            loaded = dig(own or entry.get("loaded_instances"), "config.context_length")
-            return Served(
-                int(loaded or 0), int(entry.get("max_context_length") or 0), "LM Studio"
-            )
+        instances = entry.get("loaded_instances") or []
+        own = [instance for instance in instances if instance.get("id") == name]
+        if own or entry.get("key") == name:
+            loaded = dig(own or instances, "config.context_length") or 0
+            trained = entry.get("max_context_length") or 0
+            return Served(int(loaded), int(trained), "LM Studio")
     return Served()
 
 
@@ -5019,46 +5048,57 @@ def is_lm_studio(model: Model) -> bool:
     return model.entry.get("provider") == "lmstudio" or owner == "organization_owner"
 
 
+def is_idle(served: Served) -> bool:
+    return bool(served.trained) and not served.in_force
+
+
 class Servers:
+    """By model: what its server said last, and the window that it picks unasked."""
+
     def __init__(self) -> None:
         self.latest: Recent[object, Heard] = Recent(256)
-        self.when_loaded: Recent[object, Heard] = Recent(256)
+        self.usual: Recent[object, Heard] = Recent(256)
+        self.is_loading_unasked: Recent[object, bool] = Recent(256)
 
     async def served(self, caller: Caller, model: Model) -> Served:
-        """A model that has gone idle is taken to come back as it last was."""
+        """A model that has gone idle is taken to come back with its usual window."""
         if not caller.version or not (model.is_ollama or is_lm_studio(model)):
             return Served()
+        served = await self.current(caller, model)
         key, now = model.entry.get("id"), time.monotonic()
-        served, until = self.latest.get(key, Heard(Served(), 0))
+        usual, until = self.usual.get(key, NEVER_HEARD)
+        # Any other load may have had one client's own num_ctx, which would not come back.
+        if served.in_force and self.is_loading_unasked.get(key):
+            if now >= until or served.in_force <= usual.in_force:
+                seen = served._replace(source="last loaded")
+                self.usual[key] = Heard(seen, now + USUAL_SECONDS)
+        asks_for_window = model.params.get("num_ctx")
+        self.is_loading_unasked[key] = is_idle(served) and not asks_for_window
+        return usual if now < until and not served.in_force else served
+
+    async def current(self, caller: Caller, model: Model) -> Served:
+        """Its last answer stands while the server is slow or fails."""
+        key, now = model.entry.get("id"), time.monotonic()
+        served, until = self.latest.get(key, NEVER_HEARD)
         if now >= until:
-            served, seconds = Served(), LOADED_SECONDS
+            ask = ask_ollama if model.is_ollama else ask_lm_studio
+            seconds = LOADED_SECONDS
             with contextlib.suppress(Exception):
                 async with asyncio.timeout(ASK_SECONDS):
-                    ask = ask_ollama if model.is_ollama else ask_lm_studio
                     served = await ask(await connection_of(caller, model))
-                seconds = (
-                    LOADED_SECONDS
-                    if served.in_force or not served.trained
-                    else UNLOADED_SECONDS
-                )
+                seconds = UNLOADED_SECONDS if is_idle(served) else LOADED_SECONDS
             self.latest[key] = Heard(served, now + seconds)
-        before, until = self.when_loaded.get(key, Heard(served, 0))
-        # The smallest seen, since a larger one may have been one chat's own num_ctx.
-        if served.in_force and (now >= until or served.in_force <= before.in_force):
-            self.when_loaded[key] = Heard(
-                served._replace(source="last loaded"), now + SEEN_SECONDS
-            )
-        return before if now < until and not served.in_force else served
+        return served
 
 
 # ---- host.routing --------------------------------------------------------------------
 # Finds the route to `summary_model`, with the parameters that the host would send.
 
 # These shape a chat's replies, or would give the summarizer tools or a session.
-CHAT_ONLY = (
-    *REPLY_CAPS,
-    *"system tools tool_choice parallel_tool_calls functions response_format format stop logit_bias stream_options user".split(),
-)  # noqa: SIM905
+CHAT_ONLY = re.compile(
+    "system|tools|tool_choice|parallel_tool_calls|functions|response_format|format|stop"
+    "|logit_bias|stream_options|user"
+)
 # Ollama loads the model again if one of these differs from the chat's.
 OLLAMA_LOADING = (
     "num_ctx",
@@ -5069,6 +5109,11 @@ OLLAMA_LOADING = (
     "use_mlock",
     "keep_alive",
 )
+PATHS = {
+    ChatRoute: "/chat/completions",
+    ResponsesRoute: "/responses",
+    OllamaRoute: "/api/chat",
+}
 
 
 def is_same(valves: Valves) -> bool:
@@ -5076,102 +5121,81 @@ def is_same(valves: Valves) -> bool:
 
 
 def for_summaries(params: Message) -> Message:
-    kept = {key: value for key, value in params.items() if key not in CHAT_ONLY}
-    return (
-        kept | {"options": for_summaries(kept["options"])}
-        if kept.get("options")
-        else kept
-    )
+    return {
+        key: for_summaries(value) if key == "options" and value else value
+        for key, value in params.items()
+        if key not in REPLY_CAPS and not CHAT_ONLY.fullmatch(key)
+    }
 
 
 async def params_of(caller: Caller, model: Model) -> Message:
     params = copy.deepcopy(await stored_params(caller, model.ids[0]))
     if model.is_ollama:
-        params |= {
-            key: model.params[key] for key in OLLAMA_LOADING if key in model.params
-        }
+        params |= {k: model.params[k] for k in OLLAMA_LOADING if k in model.params}
     kind = "ollama" if model.is_ollama else "openai"
     apply = internal("utils.payload", f"apply_model_params_to_body_{kind}")
     return for_summaries(apply(params, {})) if params else {}
 
 
-def gateway_route(caller: Caller, valves: Valves, name: str, window: int) -> Route:
+def is_own_api(caller: Caller, netloc: str, path: str) -> bool:
+    """A call to the host's own API can deadlock it."""
+    if not caller.version or path not in ("/api", "/api/v1", "/openai", "/ollama/v1"):
+        return False
+    _, port = caller.request.scope.get("server") or ("", 0)
+    local = (f"{host}:{port}" for host in ("localhost", "127.0.0.1", "[::1]"))
+    return netloc.lower() in (caller.request.url.netloc, *local)
+
+
+def gateway_route(caller: Caller, valves: Valves, name: str) -> Route:
     """The address may be a base, or name the protocol's own path."""
-    url = urllib.parse.urlsplit(valves.summary_base_url)
-    base = re.sub("/(chat/completions|responses)$", "", url.path.rstrip("/"))
-    if caller.version and base in ("/api", "/api/v1", "/openai", "/ollama/v1"):
-        _, port = caller.request.scope.get("server") or ("", 0)
-        local = (f"{host}:{port}" for host in ("localhost", "127.0.0.1", "[::1]"))
-        if url.netloc.lower() in (caller.request.url.netloc, *local):
-            raise Skip("own_api")
-    responses = url.path.rstrip("/").endswith("/responses")
-    url = url._replace(
-        path=f"{base}/{'responses' if responses else 'chat/completions'}"
-    )
-    headers = (
-        {"Authorization": f"Bearer {valves.summary_api_key}"}
-        if valves.summary_api_key
-        else {}
-    )
+    url, key = urllib.parse.urlsplit(valves.summary_base_url), valves.summary_api_key
+    path = url.path.rstrip("/")
+    base = re.sub("/(chat/completions|responses)$", "", path)
+    if is_own_api(caller, url.netloc, base):
+        raise Skip("own_api")
+    route = ResponsesRoute if path.endswith("/responses") else ChatRoute
+    url = url._replace(path=base + PATHS[route])
+    headers = {"Authorization": f"Bearer {key}"} if key else {}
     address = Address(url.geturl(), headers, tls_setting(caller))
-    return (ResponsesRoute if responses else ChatRoute)(name, window, {}, address)
+    return route(name, window_of(Model([name]), valves).tokens, {}, address)
 
 
 async def connection_route(caller: Caller, model: Model, window: Window) -> Route:
-    connection = await connection_of(caller, model)
-    url, name, params = connection.url, connection.model, await params_of(caller, model)
-    if model.is_ollama:
-        if window.source == OLLAMA_LOADED:
-            params["options"] = params.get("options", {}) | {"num_ctx": window.tokens}
-        return OllamaRoute(
-            name, window.tokens, params, await connection.address(f"{url}/api/chat")
-        )
-    query = ""
+    connection, params = await connection_of(caller, model), await params_of(
+        caller, model
+    )
+    url, name, query = connection.url, connection.model, ""
+    route = OllamaRoute if model.is_ollama else ChatRoute
+    if window.source == OLLAMA_LOADED:
+        params["options"] = params.get("options", {}) | {"num_ctx": window.tokens}
     if connection.is_azure and not re.search("/openai/v1(/|$)", url):
         version = connection.config.get("api_version") or "2023-03-15-preview"
         convert = internal("routers.openai", "convert_to_azure_payload")
         url, params = convert(url, params | {"model": name}, version)
         query = f"?api-version={version}"
-    if connection.config.get("api_type") == "responses":
+    if connection.config.get("api_type") == "responses" and not model.is_ollama:
+        route = ResponsesRoute
         params = internal("routers.openai", "convert_to_responses_payload")(params)
-        return ResponsesRoute(
-            name,
-            window.tokens,
-            params,
-            await connection.address(f"{url}/responses{query}"),
-        )
-    return ChatRoute(
-        name,
-        window.tokens,
-        params,
-        await connection.address(f"{url}/chat/completions{query}"),
-    )
+    address = await connection.address(url + PATHS[route] + query)
+    return route(name, window.tokens, params, address)
 
 
 async def ignore_event(event: object) -> None:
     """Pipes emit without asking whether they can."""
 
 
-async def pipe_route(caller: Caller, model: Model, window: Window) -> Route:
-    """The host's own way to call a pipe would add the model's system prompt, and block
-    the event loop for a pipe that is not async."""
-    name = model.entry["id"]
-    function_id = name.partition(".")[0]
-    module = await internal("functions", "get_function_module_by_id")(
-        caller.request, function_id
-    )
+async def pipe_arguments(caller: Caller, function_id: str, module: Any) -> Message:
+    """Without the reply's metadata, nothing that the pipe does can reach the chat."""
     user = {key: value for key, value in caller.user.items() if key != "valves"}
     if hasattr(module, "UserValves"):
-        functions = internal("models.functions", "Functions")
-        stored = await functions.get_user_valves_by_id_and_user_id(
-            function_id, caller.user_id
+        load = internal(
+            "models.functions", "Functions"
+        ).get_user_valves_by_id_and_user_id
+        user["valves"] = module.UserValves(
+            **await load(function_id, caller.user_id) or {}
         )
-        user["valves"] = module.UserValves(**stored or {})
-    # Without the reply's metadata, nothing that the pipe does can reach the chat.
     scope = caller.request.scope
-    state = {
-        key: value for key, value in scope.get("state", {}).items() if key != "metadata"
-    }
+    state = {k: v for k, v in scope.get("state", {}).items() if k != "metadata"}
     given = {
         "__user__": user,
         "__request__": type(caller.request)(dict(scope, state=state)),
@@ -5181,12 +5205,17 @@ async def pipe_route(caller: Caller, model: Model, window: Window) -> Route:
         "__tools__": {},
         "__files__": [],
     }
-    wanted = (
-        p for p in inspect.signature(module.pipe).parameters if p.startswith("__")
-    )
-    pipe = partial(
-        module.pipe, **{parameter: given.get(parameter) for parameter in wanted}
-    )
+    named = inspect.signature(module.pipe).parameters
+    return {name: given.get(name) for name in named if name.startswith("__")}
+
+
+async def pipe_route(caller: Caller, model: Model, window: Window) -> Route:
+    """The host's own way to call a pipe would add the model's system prompt, and block
+    the event loop for a pipe that is not async."""
+    name, load = model.entry["id"], internal("functions", "get_function_module_by_id")
+    function_id = name.partition(".")[0]
+    module = await load(caller.request, function_id)
+    pipe = partial(module.pipe, **await pipe_arguments(caller, function_id, module))
     return PipeRoute(name, window.tokens, await params_of(caller, model), pipe)
 
 
@@ -5196,9 +5225,7 @@ async def route_for(
     """`valves` are the site's own, with the answering model's `summary_*`."""
     name = answering.ids[0] if is_same(valves) else valves.summary_model
     if valves.summary_base_url and not (is_same(valves) and caller.version):
-        return gateway_route(
-            caller, valves, name, window_of(Model([name]), valves).tokens
-        )
+        return gateway_route(caller, valves, name)
     if not caller.version:
         raise Skip("no_connection")
     model = answering if is_same(valves) else await model_named(caller, name)
@@ -5214,31 +5241,32 @@ async def route_for(
 # ---- host.saved ----------------------------------------------------------------------
 # What the host has saved: a chat's branches, a reply's error, and this filter's valves.
 
+
+def branches_of(saved: dict[str, Message], turns: int) -> Iterable[list[Message]]:
+    """Those that differ within their first turns, and only to that depth."""
+    parents, branches = {message.get("parentId") for message in saved.values()}, {}
+    for leaf in saved.keys() - parents:
+        path = internal("utils.misc", "get_message_list")(saved, leaf)
+        questions = [n for n, m in enumerate(path) if m.get("role") == "user"]
+        path = path[: questions[turns]] if turns < len(questions) else path
+        branches[id(path[-1])] = path
+    return branches.values()
+
+
+def prefixes_on(branch: list[Message]) -> tuple[str, ...]:
+    sent = [{k: m[k] for k in ("role", "content", "output") if k in m} for m in branch]
+    replay = internal("utils.middleware", "process_messages_with_output")
+    return prefixes_of(turn.key for turn in parse(replay(sent), NO_LINES).turns)
+
+
 async def living_prefixes(caller: Caller, turns: int) -> set[str]:
     """The hashes of every branch of the saved chat, to this depth. Empty if it cannot be
     read: a summary that is wrongly given up is only made again."""
-
-    def of_branches(saved: dict[str, Message]) -> set[str]:
-        parents, branches = {message.get("parentId") for message in saved.values()}, {}
-        for leaf in saved.keys() - parents:
-            path = internal("utils.misc", "get_message_list")(saved, leaf)
-            questions = [
-                n for n, message in enumerate(path) if message.get("role") == "user"
-            ]
-            path = path[: questions[turns]] if turns < len(questions) else path
-            branches[id(path[-1])] = [
-                {k: m[k] for k in ("role", "content", "output") if k in m} for m in path
-            ]
-        replay = internal("utils.middleware", "process_messages_with_output")
-        chats = (parse(replay(branch), NO_LINES) for branch in branches.values())
-        return {
-            p for chat in chats for p in prefixes_of(turn.key for turn in chat.turns)
-        }
-
     with contextlib.suppress(Exception):
         chats = internal("models.chats", "Chats")
+        saved = await chats.get_messages_map_by_chat_id(caller.chat_id)
         return await asyncio.to_thread(
-            of_branches, await chats.get_messages_map_by_chat_id(caller.chat_id)
+            lambda: {p for b in branches_of(saved, turns) for p in prefixes_on(b)}
         )
     return set()
 
@@ -5261,7 +5289,7 @@ async def saved_error(caller: Caller) -> str:
             caller.chat_id, caller.message_id
         )
     error = dig(reply, "error.content") or ""
-    return error if isinstance(error, str) else json.dumps(error)
+    return error if isinstance(error, str) else json.dumps(error, ensure_ascii=False)
 
 
 async def saved_valves(caller: Caller, known: Valves) -> Valves:
@@ -5297,37 +5325,26 @@ class Tagged(dict[str, Any]):
 
 async def with_file_tags(caller: Caller, messages: list[Message]) -> list[Message]:
     """The same list if no question has any."""
-    stubs = {
-        n: {"role": "user", "content": ""}
-        for n, m in enumerate(messages)
-        if is_question(m)
-    }
+    questions = [n for n, message in enumerate(messages) if is_question(message)]
+    stubs = [{"role": "user", "content": ""} for _ in questions]
     add = internal("utils.middleware", "add_file_context")
-    await add(list(stubs.values()), caller.chat_id, SimpleNamespace(id=caller.user_id))
-    tags = {n: stub["content"].strip() for n, stub in stubs.items() if stub["content"]}
-    return (
-        [framed(m, tags.get(n, "")) for n, m in enumerate(messages)]
-        if tags
-        else messages
-    )
+    await add(stubs, caller.chat_id, SimpleNamespace(id=caller.user_id))
+    tags = {n: stub["content"].strip() for n, stub in zip(questions, stubs)}
+    if not any(tags.values()):
+        return messages
+    return [framed(message, tags.get(n, "")) for n, message in enumerate(messages)]
 
 
 def refusing_tags(messages: list[Message]) -> list[Message]:
-    return [
-        Tagged(message) if message["role"] == "user" else message
-        for message in messages
-    ]
+    return [Tagged(m) if m["role"] == "user" else m for m in messages]
 
 
 def without_answered_images(messages: list[Message]) -> list[Message]:
     """For a host with the `request` hook, which takes tool images for questions."""
     asked = max((n for n, m in enumerate(messages) if is_question(m)), default=0)
-    answered = max(
-        (n for n in range(asked) if messages[n].get("role") == "assistant"), default=0
-    )
-    return [m for m in messages[:answered] if not is_tool_images(m)] + messages[
-        answered:
-    ]
+    replies = (n for n in range(asked) if messages[n].get("role") == "assistant")
+    end = max(replies, default=0)
+    return [m for m in messages[:end] if not is_tool_images(m)] + messages[end:]
 
 
 # ---- host.database -------------------------------------------------------------------
@@ -5342,11 +5359,8 @@ class Table(ABC):
     def __init__(self) -> None:
         import sqlalchemy as sql
 
-        self.sql, self.engine, self.is_there = (
-            sql,
-            internal("internal.db", "engine"),
-            False,
-        )
+        self.sql, self.engine = sql, internal("internal.db", "engine")
+        self.is_there = False
         schema = internal("env", "DATABASE_SCHEMA")
         self.chats = sql.table("chat", sql.column("id"), schema=schema)
         self.table = self.define(sql, sql.MetaData(schema=schema))
@@ -5372,6 +5386,10 @@ class Table(ABC):
     def rows(self, query: Any) -> list[Any]:
         with self.engine.connect() as db:
             return list(db.execute(query))
+
+    def select(self, *conditions: Any) -> list[Any]:
+        query = self.table.select().where(*conditions)
+        return self.rows(query) if self.exists() else []
 
     def delete(self, *conditions: Any) -> int:
         if not self.exists():
@@ -5411,11 +5429,10 @@ class Database(Generic[OwnTable]):
         """None if there is no database, or if it fails."""
         if not host_version() or time.monotonic() < self.resting_until:
             return None
+        loop = asyncio.get_running_loop()
         try:
             async with asyncio.timeout(DATABASE_SECONDS):
-                return await asyncio.get_running_loop().run_in_executor(
-                    self.threads, self.attempt, action
-                )
+                return await loop.run_in_executor(self.threads, self.attempt, action)
         except Exception as error:
             log("store_failed", logging.WARNING, error=type(error).__name__)
             self.resting_until = time.monotonic() + 2 * DATABASE_SECONDS
@@ -5442,11 +5459,7 @@ class FactTable(Table):
         )
 
     def load(self, keys: list[str]) -> dict[str, Fact]:
-        rows = (
-            self.rows(self.table.select().where(self.table.c.key.in_(keys)))
-            if self.exists()
-            else []
-        )
+        rows = self.select(self.table.c.key.in_(keys))
         return {row.key: Fact(row.value, row.until) for row in rows}
 
     def save(self, key: str, fact: Fact) -> bool:
@@ -5454,6 +5467,9 @@ class FactTable(Table):
             db.execute(self.table.delete().where(self.table.c.key == key))
             db.execute(self.table.insert().values(key=key, **fact._asdict()))
         return True
+
+    def remove(self, key: str) -> int:
+        return self.delete(self.table.c.key == key)
 
     def sweep(self) -> None:
         self.delete(self.table.c.until < time.time())
@@ -5469,9 +5485,8 @@ class Facts:
     async def get(self, *keys: str) -> list[str]:
         stored = await self.database.run(lambda table: table.load(list(keys))) or {}
         facts = (stored.get(key) or self.memory.get(key) for key in keys)
-        return [
-            fact.value if fact and fact.until > time.time() else "" for fact in facts
-        ]
+        now = time.time()
+        return [fact.value if fact and fact.until > now else "" for fact in facts]
 
     async def set(self, key: str, value: str, seconds: float) -> None:
         fact = self.memory[key] = Fact(value, time.time() + seconds)
@@ -5480,9 +5495,7 @@ class Facts:
 
     async def take(self, key: str) -> bool:
         """Removes it. True for only one of the callers that try."""
-        stored = await self.database.run(
-            lambda table: table.delete(table.table.c.key == key)
-        )
+        stored = await self.database.run(lambda table: table.remove(key))
         return bool(self.memory.pop(key, None) or stored)
 
 
@@ -5546,56 +5559,71 @@ def prompt(instructions: str, summary: str, piece: str, words: int) -> tuple[str
 # ---- summary.judge -------------------------------------------------------------------
 # Whether an answer may replace turns. A refusal, an error or a fragment never does.
 
-GOOD_ENDS = (
-    "stop",
-    "end_turn",
-    "stop_sequence",
-    "eos",
-    "eos_token",
-    "end",
-    "complete",
-    "completed",
-    "normal",
+GOOD_END = re.compile(
+    "stop(?:_sequence)?|end(?:_turn)?|eos(?:_token)?|completed?|normal"
 )
+REFUSED_ENDS = ("content_filter", "error", "refusal", "safety")
 THINK_TAG = r"(?:\w+:)?(?:think|thinking|analysis|reasoning|thought)"
 THINK_OPEN = re.compile(rf"\s*[<\[◁]{THINK_TAG}[>\]▷]", re.IGNORECASE)
 THINK_CLOSE = re.compile(
     rf"(?<![`\"'])[<\[◁]/{THINK_TAG}[>\]▷](?![`\"'])", re.IGNORECASE
 )
+# A tag that stands between words, or in backticks, is only being talked about.
 TOOL_SYNTAX = re.compile(
-    r"(?:^|(?<=[.:!。]))[ \t]*(?:```\w*\s*)?"
+    r"(?:^|(?<=[.:!。：]))[ \t]*(?:```\w*\s*)?(?![<\[]\w+[>\]] \w+ )"
     r"(?:<[|｜]?\W?(?:\w+:)?(?:tool[_▁ ]?(?:call|use|code)|function|invoke|DSML)"
     r"|<details type=|\[TOOL_CALLS\]|<\|python_tag|<\|(?:channel|start)\|>"
     r"""|\[?\s{0,9}\{\s{0,9}"(?:tool_calls?"|name"[^{]{0,200}"(?:arguments|parameters)"))"""
-    r"|<tool_call>\s*[{<]",
+    r"|(?<!`)<tool_call>\s*\w*\s*[{<]",
     re.IGNORECASE | re.MULTILINE,
 )
 # Small models copy the tags of the prompt.
 SUMMARY_WRAPPER = re.compile(r"\A\s*+<\w{0,9}summary>|</\w{0,9}summary>\s*+\Z")
-ERROR_TEXT = re.compile(
-    r"\W*(?:(?:[\w.]+ ){0,3}?[\w.]*(?:error|exception|ошибка|错误)\W{0,3}(?:[:：\]]|code|\d{3}|$)"
-    r"|(?:HTTP\S* ?)?[45]\d\d\b(?:\W*$|:| [A-Za-z ]{2,30}$)|traceback \(|an? (?:\w+ )?error (?:has )?occurred"
+ERROR_WORD = "(?:error|exception|ошибка|错误|錯誤|エラー|오류|fehler|erreur|erro)"
+ERROR_LABEL = re.compile(
+    rf"\W*[a-z.]*{ERROR_WORD}\W{{0,3}}(?:[:：\]]|$)", re.IGNORECASE
+)
+# A summary of a chat about an error may open in these ways too.
+ERROR_OPENING = re.compile(
+    rf"\W*(?:(?:(?!the |fix|debug)[\w.]+ ){{0,3}}?[\w.]*{ERROR_WORD}"
+    r"\W{0,3}(?:[:：\]]|$|(?:code\W{0,3})?\d{3}\b(?! (?-i:[a-z])))"
+    r"|(?:HTTP\S* ?)?[45]\d\d\b(?:\W*$|:| (?-i:[A-Z])[a-z ]{2,30}$)|traceback \("
+    r"|an? (?:\w+ )?error (?:has )?occurred|error (?:while|during|calling|generating)"
     r"|rate limit (?:exceeded|reached)|too many requests|request (?:failed|timed out)"
     r"|service (?:temporarily )?unavailable|bad gateway|(?:invalid|incorrect) api key"
-    r"|(?:the )?(?:server|model|service) is (?:currently )?(?:busy|overloaded)|服务器?繁忙|请求失败)",
+    r"|something went wrong|you(?: have|['’]ve)? (?:exceeded|reached) your"
+    r"|(?:the )?(?:server|model|service) is (?:currently )?(?:busy|overloaded)"
+    r"|服务器?繁忙|请求失败)",
     re.IGNORECASE,
 )
-# A summary is in the third person, so it does not open with an apology or with "I cannot".
-REFUSAL = re.compile(
-    r"\W*(?:(?:\w+[,，、!] ?){0,2}(?:as an ai|unfortunately,? i|i(?:['’]m| am) (?:\w+ )?(?:sorry|afraid|unable|not able|not going)"
-    r"|i (?:\w+ )?(?:apologi[sz]e|can['’]?t|cannot|won['’]t|will not|decline|don['’]t (?:feel|see|have))"
-    r"|sorry|(?:my )?apologies|извините|простите|прошу прощения|к сожалению,? я|я не (?:могу|буду)"
-    r"|вибачте|на жаль,? я|lo siento|lo lamento|no puedo|désolée?|je suis désolée?|je ne (?:peux|suis) pas"
-    r"|(?:es )?tut mir leid|entschuldigung|leider kann ich|ich kann (?:\w+ ){0,5}nicht|mi dispiace"
-    r"|non posso|desculpe|sinto muito|não posso|przepraszam|nie mogę|üzgünüm|het spijt me|maaf"
-    r"|(?:tôi )?xin lỗi)\b|[很非常真]{0,2}抱歉|对不起|對不起|我(?:无法|無法|不能)|作为一[个名](?:AI|人工智能)"
+CHAT_PARTIES = re.compile(
+    "the user|assistant|пользовател|ассистент|用户|助手", re.IGNORECASE
+)
+# A summary is in the third person, so it does not open with an apology or with "I cannot",
+# unless in quotation marks.
+REFUSAL_OPENING = re.compile(
+    r"[^\w\"“«「]*(?:(?:\w+[,，、!] ?){0,2}(?:as an ai|unfortunately,? i"
+    r"|i(?:['’]m| am) (?:\w+ )?(?:sorry|afraid|unable|not able|not going|not comfortable)"
+    r"|i (?:\w+ )?(?:apologi[sz]e|can['’]?t|cannot|won['’]t|will not|decline)"
+    r"|i don['’]t (?:feel|see|have)|sorry|my apologies|apologies(?=[,.!]| for| but)"
+    r"|извините|простите|прошу прощения|к сожалению,? я|я не (?:могу|буду)"
+    r"|вибачте|на жаль,? я|lo siento|lo lamento|no puedo|(?:je suis )?désolée?"
+    r"|je ne (?:peux|suis) pas|(?:es )?tut mir leid|entschuldigung|leider kann ich"
+    r"|ich kann (?:\w+ ){0,5}nicht|mi dispiace|non posso|desculpe|sinto muito|não posso"
+    r"|przepraszam|nie mogę|üzgünüm|het spijt me|maaf|(?:tôi )?xin lỗi)\b"
+    r"|[很非常真]{0,2}抱歉|对不起|對不起|(?:你好，)?我(?:无法|無法|不能)|作为一[个名](?:AI|人工智能)"
     r"|申し訳|すみません|죄송|عذر|آسف|أنا آسف|माफ़|क्षमा|मुझे खेद|ขออภัย)",
     re.IGNORECASE,
+)
+LATE_REFUSAL = re.compile(
+    r"(?:[.,!]|\bbut)\s+I(?: can(?:no|['’])t| won['’]t|(?: am|['’]m) (?:unable|not able) to)"
+    r" (?:help|assist|summari[sz]e|provide|comply)"
 )
 FRAGMENT = re.compile(
     r"\W*(?:ok(?:ay)?|sure|done|understood|none|null|n/a)\W*|.{0,80}[:：]\W*",
     re.IGNORECASE,
 )
+FEW_STEMS = 8
 CONTENT_WORD = re.compile(
     rf"(?=([{UNSPACED}]{{2}}))|([^\s{UNSPACED}!-/:-@\[-`{{-~]{{3,}})"
 )
@@ -5622,30 +5650,43 @@ def has_lost_the_thread(text: str, earlier: str, material: str) -> bool:
     """Works in any language. A summary that keeps next to nothing of the last one must
     draw on the material, and the more it has shrunk, the more it must."""
     new, old = stems(text), stems(earlier)
-    if not old or len(new & old) > 0.15 * len(old) or len(earlier) < 100:
+    if len(old) < FEW_STEMS or len(new & old) > 0.15 * len(old):
         return False
-    grounded = len(new & (old | stems(material))) / max(1, len(new))
     shrunk_to = len(text) / len(earlier)
-    return grounded < (0.7 if shrunk_to < 0.6 else 0.2) or (
-        shrunk_to < 0.1 and len(new) < 8
+    if shrunk_to < 0.1:
+        # Long material holds most words of any refusal, so it proves nothing here.
+        return len(new) < FEW_STEMS or len(new & old) < 0.3 * len(new)
+    grounded = len(new & (old | stems(material))) / max(1, len(new))
+    return grounded < (0.5 if shrunk_to < 0.6 else 0.2)
+
+
+def is_refusal(text: str) -> bool:
+    if REFUSAL_OPENING.match(text[:200]):
+        return True
+    late = LATE_REFUSAL.search(text, 0, 400)
+    return bool(late and not CHAT_PARTIES.search(text, 0, late.start()))
+
+
+def is_error_text(text: str) -> bool:
+    """Pipes, and some gateways, give an error as the text of a successful answer."""
+    if ERROR_LABEL.match(text[:200]):
+        return True
+    return bool(
+        len(text) < 1500 and ERROR_OPENING.match(text) and not CHAT_PARTIES.search(text)
     )
 
 
 def summary_text(answer: Answer, earlier: str, material: str) -> str:
-    text = (
-        SUMMARY_WRAPPER.sub("", without_thinking(answer.text)).replace("\0", "").strip()
-    )
-    if answer.finish in (
-        "content_filter",
-        "error",
-        "refusal",
-        "safety",
-    ) or REFUSAL.match(text[:200]):
+    text = SUMMARY_WRAPPER.sub("", without_thinking(answer.text))
+    text = text.replace("\0", "").strip()
+    if answer.finish in REFUSED_ENDS or is_refusal(text):
         raise Fallback("refused")
-    if answer.finish not in GOOD_ENDS:
+    if not GOOD_END.fullmatch(answer.finish):
         raise Fallback("cut_off")
-    if len(text) < 1500 and ERROR_TEXT.match(text):
-        raise failure_of(429 if "429" in text[:40] else 200, {}, text)
+    if is_error_text(text):
+        failure = failure_of(429 if "429" in text[:40] else 200, {}, text)
+        # A chat can make a model write anything, so a limit in its text is not believed.
+        raise Overflow() if isinstance(failure, Overflow) else failure
     if not re.search(r"\w", text) or FRAGMENT.fullmatch(text):
         raise Fallback("empty")
     if TOOL_SYNTAX.search(text):
@@ -5668,10 +5709,8 @@ TIMED_OUT = (408, 504, 524)
 def is_truncated(sent: str, read: int) -> bool:
     """Ollama drops what does not fit and answers 200; only its token count tells."""
     han = len(re.findall("[\u3040-\u9fff]", sent))
-    fewest = min(
-        0.65 * CL100K.count(sent), len(sent) / 5.5 + 0.3 * han
-    )  # by any tokenizer
-    return 900 < read < fewest
+    fewest_possible = min(0.65 * CL100K.count(sent), len(sent) / 5.5 + 0.3 * han)
+    return 900 < read < fewest_possible
 
 
 def may_be_truncated(sent: str, read: int) -> bool:
@@ -5683,11 +5722,8 @@ def may_be_truncated(sent: str, read: int) -> bool:
 def pause_after(failure: Fallback, retries: int) -> float:
     """Seconds until the next try. Raises the failure if trying again would not help."""
     wordy = failure.reason in WORDY and retries == 1
-    passing = (
-        failure.reason in ("rate_limited", "unreachable")
-        or failure.status >= 500
-        or failure.status in TIMED_OUT
-    )
+    is_servers = failure.status >= 500 or failure.status in TIMED_OUT
+    passing = is_servers or failure.reason in ("rate_limited", "unreachable")
     if not (wordy or passing) or retries > MOST_RETRIES or failure.wait > RETRY_SECONDS:
         raise failure
     return 0 if wordy else failure.wait or 0.25 * retries
@@ -5719,11 +5755,13 @@ class Summarizer:
     def cap(self) -> int:
         return min(self.valves.summary_max_tokens, self.window // 4)
 
+    def question(self, summary: str, piece: str, words: int) -> Question:
+        system, user = prompt(self.valves.summary_prompt, summary, piece, words)
+        return Question(system, user, self.cap)
+
     def piece(self, summary: str, material: str, most: int) -> str:
         """As much of the material as fits, ending with a turn where that is near."""
-        frame = CL100K.count(
-            "".join(prompt(self.valves.summary_prompt, summary, "", 0))
-        )
+        frame = CL100K.count(self.question(summary, "", 0).text)
         room = min(most, self.guess.piece, int(self.window * 0.85) - self.cap - frame)
         piece = CL100K.start_of(material, room) if room >= 64 else ""
         if len(piece) < len(material):
@@ -5736,26 +5774,22 @@ class Summarizer:
         """A new summary, and how many characters of `material` it took in."""
         most, retries = MOST_PIECE_TOKENS, 0
         for _ in range(MOST_SHRINKS + MOST_RETRIES):
-            if not (
-                piece := await asyncio.to_thread(self.piece, summary, material, most)
-            ):
+            piece = await asyncio.to_thread(self.piece, summary, material, most)
+            if not piece:
                 break
             words = min(words, max(20, self.cap // 4))
-            question = Question(
-                *prompt(self.valves.summary_prompt, summary, piece, words), self.cap
-            )
-            tokens = await asyncio.to_thread(
-                CL100K.count, question.system + question.user
-            )
+            question = self.question(summary, piece, words)
+            tokens = await asyncio.to_thread(CL100K.count, question.text)
             try:
                 answer = await self.call(question)
-                if text := await asyncio.to_thread(
-                    self.accepted, answer, question, summary, piece
-                ):
+                judge = partial(self.accepted, answer, question.text, summary, piece)
+                if text := await asyncio.to_thread(judge):
                     return text, len(piece)
                 most = await asyncio.to_thread(CL100K.count, piece) * 4 // 5
             except Overflow as overflow:
-                self.shrink(overflow.limit, tokens + question.cap)
+                # An error may quote the request, and chat text must teach nothing.
+                is_quoted = overflow.limit in stated_limits(question.user)
+                self.shrink(0 if is_quoted else overflow.limit, tokens + question.cap)
             except Fallback as failure:
                 if failure.reason == "timeout" or failure.status in TIMED_OUT:
                     self.guess.piece = max(LEAST_PIECE_TOKENS, tokens // 2)
@@ -5772,10 +5806,9 @@ class Summarizer:
         self.guess.window = tried * 4 // 5 if stated >= 512 else tried // 2
 
     def accepted(
-        self, answer: Answer, question: Question, summary: str, piece: str
+        self, answer: Answer, sent: str, summary: str, piece: str
     ) -> str | None:
         """The summary, or None if it has to be tried with less to be sure."""
-        sent = question.system + question.user
         if is_truncated(sent, answer.prompt_tokens):
             self.guess.piece = answer.prompt_tokens * 2 // 3
             return None
@@ -5789,10 +5822,9 @@ class Summarizer:
         if self.check:
             await self.check()
         started = time.monotonic()
+        seconds = max(CALL_SECONDS, 2 * self.valves.summary_timeout_seconds)
         try:
-            async with asyncio.timeout(
-                max(CALL_SECONDS, 2 * self.valves.summary_timeout_seconds)
-            ):
+            async with asyncio.timeout(seconds):
                 answer = await self.route.ask(question, self.habits)
         except TimeoutError:
             raise Fallback("timeout") from None
@@ -5863,33 +5895,27 @@ class SummaryTable(Table):
         return own & columns.prefix.in_(prefixes) if prefixes else own
 
     def insertion(self, scope: Scope, **values: Any) -> Any:
-        return self.table.insert().values(
-            user_id=scope.user_id, chat_id=scope.chat_id, **values
-        )
+        owner = {"user_id": scope.user_id, "chat_id": scope.chat_id}
+        return self.table.insert().values(owner | values)
 
     def load(self, scope: Scope) -> list[Summary]:
         """The newest first."""
         columns = self.table.c
-        wanted = (
-            self.of(scope)
-            & (columns.prefix != LEASE)
-            & (columns.format == TABLE_FORMAT)
-        )
-        query = self.table.select().where(wanted).order_by(columns.updated_at.desc())
+        is_summary = (columns.prefix != LEASE) & (columns.format == TABLE_FORMAT)
+        rows = self.select(self.of(scope), is_summary)
         return [
             Summary(
                 r.prefix, r.turns, r.text, tuple(json.loads(r.resources)), r.progress
             )
-            for r in (self.rows(query) if self.exists() else [])
+            for r in sorted(rows, key=lambda row: -row.updated_at)
         ]
 
     def save(self, scope: Scope, summary: Summary, replaces: str) -> None:
         if self.has_chat(scope.chat_id):
             values = asdict(summary) | {"resources": json.dumps(summary.resources)}
+            replaced = self.of(scope, summary.prefix, replaces)
             with self.begin() as db:
-                db.execute(
-                    self.table.delete().where(self.of(scope, summary.prefix, replaces))
-                )
+                db.execute(self.table.delete().where(replaced))
                 db.execute(self.insertion(scope, **values))
             self.forget(scope, self.load(scope)[ROWS_PER_CHAT:])
 
@@ -5900,9 +5926,8 @@ class SummaryTable(Table):
     def claim(self, scope: Scope, holder: str) -> bool:
         """Takes or renews the chat's lease. That of a killed worker runs out."""
         columns = self.table.c
-        free = (columns.text == holder) | (
-            columns.updated_at < time.time() - LEASE_SECONDS
-        )
+        has_run_out = columns.updated_at < time.time() - LEASE_SECONDS
+        free = (columns.text == holder) | has_run_out
         is_saved = self.has_chat(scope.chat_id)
         with contextlib.suppress(self.sql.exc.IntegrityError), self.begin() as db:
             db.execute(self.table.delete().where(self.of(scope, LEASE), free))
@@ -5931,17 +5956,18 @@ class Store:
 
     def on_branch(self, scope: Scope, prefixes: Sequence[str]) -> list[Summary]:
         """Those that belong to these very turns, the shortest reach first."""
-        return list(
-            filter(None, [self.memory.get((scope, prefix)) for prefix in prefixes])
-        )
+        known = (self.memory.get((scope, prefix)) for prefix in prefixes)
+        return list(filter(None, known))
+
+    async def in_table(
+        self, scope: Scope, action: Callable[[SummaryTable], Value]
+    ) -> Value | None:
+        """None if the chat is not a saved one, or if the table cannot be asked."""
+        return await self.database.run(action) if scope.is_saved else None
 
     async def load(self, scope: Scope) -> list[Summary] | None:
-        """Takes in what any worker stored. None if the table cannot be asked."""
-        stored = (
-            await self.database.run(lambda table: table.load(scope))
-            if scope.is_saved
-            else None
-        )
+        """Takes in what any worker stored."""
+        stored = await self.in_table(scope, lambda table: table.load(scope))
         for summary in reversed(stored or []):
             known = self.memory.get((scope, summary.prefix))
             if not known or known.progress or not summary.progress:
@@ -5951,33 +5977,22 @@ class Store:
     async def save(self, scope: Scope, summary: Summary, replaces: str = "") -> None:
         self.memory.pop((scope, replaces), None)
         self.memory[scope, summary.prefix] = summary
-        if scope.is_saved:
-            await self.database.run(lambda table: table.save(scope, summary, replaces))
+        await self.in_table(scope, lambda table: table.save(scope, summary, replaces))
 
     async def forget(self, scope: Scope, summaries: list[Summary]) -> None:
         for summary in summaries:
             self.memory.pop((scope, summary.prefix), None)
-        await self.database.run(lambda table: table.forget(scope, summaries))
+        await self.in_table(scope, lambda table: table.forget(scope, summaries))
 
     async def has_chat(self, scope: Scope) -> bool | None:
-        """None if that cannot be known."""
-        return (
-            await self.database.run(lambda t: t.has_chat(scope.chat_id))
-            if scope.is_saved
-            else None
-        )
+        return await self.in_table(scope, lambda table: table.has_chat(scope.chat_id))
 
     @contextlib.asynccontextmanager
     async def lease(self, scope: Scope) -> AsyncIterator[None]:
         """Waits until no other worker is summarizing this chat."""
-        if not scope.is_saved:
-            yield
-            return
 
         async def claim() -> bool | None:
-            return await self.database.run(
-                lambda table: table.claim(scope, self.holder)
-            )
+            return await self.in_table(scope, lambda t: t.claim(scope, self.holder))
 
         async def renew() -> None:
             while True:
@@ -5991,7 +6006,7 @@ class Store:
             yield
         finally:
             renewing.cancel()
-            await self.database.run(lambda table: table.release(scope, self.holder))
+            await self.in_table(scope, lambda table: table.release(scope, self.holder))
 
 
 # ---- summary.plan --------------------------------------------------------------------
@@ -6044,17 +6059,15 @@ class Plan:
             return "compress_trigger_turns"
         if uncovered > valves.max_recent_turns:
             return "max_recent_turns"
-        if not CL100K.within(
-            [{"content": summary.text}, *self.prose(summary.turns)], self.budget
-        ):
+        history = [{"content": summary.text}, *self.prose(summary.turns)]
+        if not CL100K.within(history, self.budget):
             return "token_budget"
         return "window" if summary.turns < self.at_least else ""
 
     def current(self, known: list[Summary]) -> Summary:
         whole = [summary for summary in known if not summary.progress]
-        *_, earlier, newest = [NO_SUMMARY] * 2 + [
-            s for s in whole if s.turns <= self.foldable
-        ]
+        usable = [summary for summary in whole if summary.turns <= self.foldable]
+        *_, earlier, newest = NO_SUMMARY, NO_SUMMARY, *usable
         # A summary made early waits until it is due, to keep the cached prefix.
         summary = newest if self.trigger(earlier) else earlier
         if whole and summary.turns < self.at_least:
@@ -6069,18 +6082,14 @@ class Plan:
             return 0
         if trigger != "token_budget":
             return self.foldable
-        folded, frozen = self.prose(summary.turns, self.foldable), self.prose(
-            self.foldable
-        )
+        folded = self.prose(summary.turns, self.foldable)
+        frozen = self.prose(self.foldable)
         # A call must bring the history well under the budget, or halve it. Otherwise it
         # would be due again in the next turn.
         goal = self.budget * 3 // 4 if summary.turns else self.budget
         helps = CL100K.within([{"content": summary.text}, *frozen], goal)
-        return (
-            self.foldable
-            if helps or CL100K.rough(folded) >= CL100K.rough(frozen)
-            else 0
-        )
+        halves = CL100K.rough(folded) >= CL100K.rough(frozen)
+        return self.foldable if helps or halves else 0
 
     def decide(self, known: list[Summary]) -> Decision:
         """`known` are the summaries of this branch, the shortest reach first."""
@@ -6260,14 +6269,12 @@ def next_turn(chat: Chat, settings: Settings) -> Turn:
     """The largest of late: the history may have to make room for one like it."""
 
     def unanswered(turn: Turn) -> Turn:
-        loop = flat(
-            r.messages for r in turn.rounds if r.calls and not settings.headroom
-        )
+        rounds = [] if settings.headroom else turn.rounds
+        loop = flat(round_.messages for round_ in rounds if round_.calls)
         return Turn(turn.question, loop, turn.status_lines)
 
-    return max(
-        map(unanswered, chat.turns[-LATELY:]), key=lambda t: CL100K.rough(t.messages)
-    )
+    recent = map(unanswered, chat.turns[-LATELY:])
+    return max(recent, key=lambda turn: CL100K.rough(turn.messages))
 
 
 def next_plans(chat: Chat, answer: str | None, settings: Settings) -> list[Plan]:
@@ -6275,23 +6282,18 @@ def next_plans(chat: Chat, answer: str | None, settings: Settings) -> list[Plan]
     and a low one, and a summary covers that turn only if nothing else will do. An answer
     that was not told is taken to be like the one before."""
     *earlier, last = chat.turns
-    question = (
-        with_text(last.question, settings.typed) if settings.typed else last.question
-    )
-    coming = next_turn(chat, settings)
+    typed, coming = settings.typed, next_turn(chat, settings)
+    question = with_text(last.question, typed) if typed else last.question
 
     def ended(text: str) -> Chat:
         end: Message = {"role": "assistant", "content": text}
-        return Chat(
-            chat.head,
-            [*earlier, Turn(question, [*last.replies, end], last.status_lines), coming],
-        )
+        answered = Turn(question, [*last.replies, end], last.status_lines)
+        return Chat(chat.head, [*earlier, answered, coming])
 
     likely = (earlier[-1].answer if earlier else "") if answer is None else answer
-    plans = [
-        Plan(ended(text), settings, guessed=1) for text in (likely + PADDING, likely)
-    ]
-    return plans + [Plan(plans[-1].chat, settings)] * bool(answer)
+    high, low = ended(likely + PADDING), ended(likely)
+    plans = [Plan(high, settings, guessed=1), Plan(low, settings, guessed=1)]
+    return [*plans, Plan(low, settings)] if answer else plans
 
 
 # ---- summary.supply ------------------------------------------------------------------
@@ -6310,13 +6312,8 @@ class Supply:
         route: Callable[[], Awaitable[Route]],
         ban: Callable[[], Awaitable[Skip | None]],
     ) -> None:
-        self.jobs, self.store, self.caller, self.route, self.ban = (
-            jobs,
-            jobs.store,
-            caller,
-            route,
-            ban,
-        )
+        self.jobs, self.store, self.caller = jobs, jobs.store, caller
+        self.route, self.ban = route, ban
         self.scope = Scope(caller.user_id, caller.chat_id, caller.is_saved)
         self.was_saved = False
         self.waited = 0.0
@@ -6332,12 +6329,10 @@ class Supply:
             return
         own = await asyncio.to_thread(lambda: set(chat.prefixes))
         if others := [summary for summary in stored if summary.prefix not in own]:
-            living = await living_prefixes(
-                self.caller, max(summary.turns for summary in others)
-            )
-            await self.store.forget(
-                self.scope, [s for s in others if s.prefix not in living]
-            )
+            depth = max(summary.turns for summary in others)
+            living = await living_prefixes(self.caller, depth)
+            gone = [summary for summary in others if summary.prefix not in living]
+            await self.store.forget(self.scope, gone)
         for summary in self.store.on_branch(self.scope, chat.prefixes)[-1:]:
             if summary not in stored:
                 await self.store.save(self.scope, summary)
@@ -6353,9 +6348,8 @@ class Supply:
             raise ban
 
     async def started(self, plan: Plan, due: int) -> Job | Skip:
-        return await self.ban() or self.jobs.start(
-            Order(self.scope, plan, self.route, self.check), due
-        )
+        order = Order(self.scope, plan, self.route, self.check)
+        return await self.ban() or self.jobs.start(order, due)
 
     async def get(self, plan: Plan, tell: Callable[[], Awaitable[None]]) -> Decision:
         """The best summary to be had, and the trigger that asked for a newer one."""
@@ -6373,11 +6367,8 @@ class Supply:
         if isinstance(job := await self.started(plan, due), Skip):
             log_fallback(job)
             return job
-        seconds = (
-            0
-            if job.overdue
-            else plan.settings.valves.summary_timeout_seconds - self.waited
-        )
+        patience = plan.settings.valves.summary_timeout_seconds - self.waited
+        seconds = 0 if job.overdue else patience
         began = time.monotonic()
         await asyncio.wait([job.task], timeout=min(QUIET_SECONDS, seconds))
         if not job.task.done() and seconds > QUIET_SECONDS:
@@ -6393,9 +6384,8 @@ class Supply:
     async def prepare(self, plan: Plan) -> Summary:
         """The same between replies, when nobody is waiting and nobody is told."""
         decision = await self.decided(plan)
-        if decision.due and isinstance(
-            job := await self.started(plan, decision.due), Job
-        ):
+        job = await self.started(plan, decision.due) if decision.due else None
+        if isinstance(job, Job):
             await asyncio.wait([job.task])
             decision = await self.decided(plan)
         return decision.summary
@@ -6405,7 +6395,16 @@ class Supply:
 # With `show_summary`, a summary is saved under the first reply of each branch that uses it.
 
 SHOWN_SECONDS = 90 * 86_400.0
-MARKUP = re.compile(r"[&<>\[\]\\`*_~$|#{]|:(?=\S)|^ ", re.MULTILINE)
+MARKUP = re.compile(r"[&<>\]\\`*_~$|#{@]|:(?=\S)|(?<=www)\.")
+# A backslash cannot escape these: together they open a formula.
+FORMULA_START = re.compile(r"(?<=\\)(?=[\[(])")
+CODE_INDENT = re.compile(r"^(?: {4}|\t)[ \t]*", re.MULTILINE)
+
+
+def as_plain_text(text: str) -> str:
+    """The dialog renders Markdown, where a link, an image or HTML would come alive."""
+    text = FORMULA_START.sub("\N{ZERO WIDTH SPACE}", text)
+    return CODE_INDENT.sub("  ", MARKUP.sub(r"\\\g<0>", text))
 
 
 async def show_summary(
@@ -6418,12 +6417,10 @@ async def show_summary(
     if any(await facts.get(*earlier)):
         return
     await facts.set(here, "shown", SHOWN_SECONDS)
-    # The dialog renders Markdown, so links, images and HTML are spelled as entities.
-    text = MARKUP.sub(lambda mark: f"&#{ord(mark[0])};", summary.text)
     name = f"Summary of the first {counted(summary.turns, 'turn')}"
     data = {
         "source": {"id": "context_filter", "name": name},
-        "document": [text],
+        "document": [as_plain_text(summary.text)],
         "metadata": [{"source": "context_filter", "name": name}],
     }
     await caller.emit({"type": "source", "data": data})
@@ -6457,7 +6454,9 @@ class Worker:
 
     def keep_swept(self) -> None:
         if self.sweeper is None and host_version():
-            self.sweeper = asyncio.create_task(sweep_while_loaded(weakref.ref(self)))
+            sweep = sweep_while_loaded(weakref.ref(self))
+            # Its log lines are not about the chat that happened to start it.
+            self.sweeper = asyncio.create_task(sweep, context=Context())
 
 
 async def sweep_while_loaded(loaded: Callable[[], Worker | None]) -> None:
@@ -6474,78 +6473,83 @@ async def sweep_while_loaded(loaded: Callable[[], Worker | None]) -> None:
 
 LESSON_SECONDS = 86_400.0
 LEAST_TAUGHT, LEAST_GUESSED = 1024, 2048
+LEARNED, GUESSED = "learned", "guessed"
 BYTE_LIMIT = re.compile(
     r"\bbytes\b|\d ?MB\b|entity too large|request_too_large", re.IGNORECASE
 )
 
 
-def lesson_keys(caller: Caller, model: Model) -> tuple[str, str]:
-    """For all chats with the model, and for this one. A direct connection is its user's."""
+class LessonKeys(NamedTuple):
+    of_model: str  # for a limit that the provider stated
+    of_chat: str  # for a guess
+
+
+def lesson_keys(caller: Caller, model: Model) -> LessonKeys:
+    """A direct connection's model is its user's alone."""
     owner = caller.user_id if caller.metadata.get("direct") else ""
     base = str(model.entry.get("id") or model.ids[:1])
-    return digest("window", base, owner), digest(
-        "window", base, caller.user_id, caller.chat_id
+    return LessonKeys(
+        digest("window", base, owner),
+        digest("window", base, caller.user_id, caller.chat_id),
     )
 
 
 async def lowered_by_lessons(
     window: Window, caller: Caller, model: Model, facts: Facts
 ) -> Window:
-    taught = [
-        Window(int(tokens), "learned")
-        for tokens in await facts.get(*lesson_keys(caller, model))
-        if tokens
-    ]
+    lessons = await facts.get(*lesson_keys(caller, model))
+    taught = [Window(int(tokens), LEARNED) for tokens in lessons if tokens]
     return min([window, *taught], key=lambda each: each.tokens)
 
 
-def lesson_of(error: str, sent: list[Message], settings: Settings) -> tuple[int, bool]:
-    """The window that an error teaches, or 0, and whether the provider stated it."""
-    error, window, ruler = error[:20_000], settings.window.tokens, settings.ruler
-    if (
-        not OVERFLOW.search(error)
-        or RATE_LIMIT.search(error)
-        or BYTE_LIMIT.search(error)
-    ):
-        return 0, False
-    size, told = ruler.rough(sent), LIMIT.search(error)
-    # An error may quote the request, and chat text must teach nothing.
-    is_quoted = told and any(told[0] in text for text in ruler.contents(sent)[0])
-    stated = 0 if is_quoted else stated_limit(error)
+def own_limit(error: str, sent: list[Message], settings: Settings) -> int:
+    """The limit that an error states, or 0. It may quote the chat, which has no say."""
+    told, texts = LIMIT.search(error), settings.ruler.contents(sent)[0]
+    is_quoted = told and any(told[0] in text for text in texts)
+    return 0 if is_quoted else stated_limit(error)
+
+
+def lesson_of(error: str, sent: list[Message], settings: Settings) -> Window | None:
+    is_other_limit = RATE_LIMIT.search(error) or BYTE_LIMIT.search(error)
+    if is_other_limit or not OVERFLOW.search(error):
+        return None
+    stated, size = own_limit(error, sent, settings), settings.ruler.rough(sent)
     # With headroom, the host has added what the filter never saw.
-    could_have_passed = (
-        settings.headroom or 2 * size + settings.model.reply_cap > stated
-    )
-    if LEAST_TAUGHT <= stated < window and could_have_passed:
-        return stated, True
+    is_size_known = not settings.headroom
+    was_far_below = is_size_known and 2 * size + settings.model.reply_cap <= stated
+    if LEAST_TAUGHT <= stated < settings.window.tokens and not was_far_below:
+        return Window(stated, LEARNED)
     # Otherwise this chat tries with less. Its tokens may cost more than was counted.
-    tokens = min(size, window) * 3 // 4 if stated else min(size, window) // 2
-    return tokens * (tokens >= LEAST_GUESSED and not settings.headroom), False
+    refused = min(size, settings.window.tokens)
+    guess = refused * 3 // 4 if stated else refused // 2
+    return Window(guess, GUESSED) if is_size_known and guess >= LEAST_GUESSED else None
 
 
 async def learn(
     error: str, sent: list[Message], settings: Settings, caller: Caller, facts: Facts
 ) -> Window | None:
-    tokens, is_stated = await asyncio.to_thread(lesson_of, error, sent, settings)
-    if not tokens:
+    # A reply that is continued keeps the error that it was saved or imported with.
+    if caller.metadata.get("assistant_message_id"):
         return None
-    shared, own = lesson_keys(caller, settings.model)
-    await facts.set(shared if is_stated else own, str(tokens), LESSON_SECONDS)
-    window = Window(tokens, "learned" if is_stated else "guessed")
-    log("window_learned", logging.WARNING, **window._asdict())
+    window = await asyncio.to_thread(lesson_of, error[:20_000], sent, settings)
+    if window:
+        keys = lesson_keys(caller, settings.model)
+        key = keys.of_model if window.source == LEARNED else keys.of_chat
+        await facts.set(key, str(window.tokens), LESSON_SECONDS)
+        log("window_learned", logging.WARNING, **window._asdict())
     return window
 
 
 # ---- reply.agent ---------------------------------------------------------------------
 # `mode=agent`: the session of a runtime that keeps its own history.
 #
-# A session is stored under the place in the chat that it has reached. The next turn takes
-# it from there, and only one can. So an edit, a regeneration or another branch finds none.
+# A session is stored under the place in the chat that it has reached, with a ticket to go
+# on from there. Only one request can take the ticket, so an edit, a regeneration or
+# another branch has to begin a new session.
 
 SESSION_SECONDS = 90 * 86_400.0
-CONTESTED = (
-    "?"  # another reply to the same question exists, so only the answer can tell
-)
+# What stands for a session's answer until `outlet` tells it, which may be never.
+ANY_ANSWER, NO_ANSWER = "any", "none"
 AGENT_VALVES = {
     "summary_model": "",
     "recall": "never",
@@ -6564,63 +6568,77 @@ def fingerprint(text: str) -> str:
 
 class Session(NamedTuple):
     id: str
-    reply: str  # the id of the reply that it gave last
-    answer: str  # the fingerprint of that reply, once it is known
     place: str
+    answer: str  # the fingerprint of what it said there
     is_new: bool
+
+    @property
+    def ticket(self) -> str:
+        """Apart from the rest, which is saved again when the next turn may have begun."""
+        return digest("ticket", self.id, self.place)
 
     async def save(self, facts: Facts) -> None:
         await facts.set(self.place, json.dumps(self), SESSION_SECONDS)
 
-    def gave(self, answer: str, reply: str) -> bool:
-        if reply and self.reply:
-            return reply == self.reply and self.answer in (
-                "",
-                CONTESTED,
-                fingerprint(answer),
-            )
-        return self.answer in ("", fingerprint(answer))
+    async def goes_on_from(self, turn: Turn, facts: Facts) -> bool:
+        """True once, and not if its answer has been edited or replaced."""
+        is_own = self.answer in (ANY_ANSWER, fingerprint(turn.answer))
+        return bool(turn.replies) and is_own and await facts.take(self.ticket)
+
+
+async def session_at(place: str, facts: Facts) -> Session | None:
+    (stored,) = await facts.get(place)
+    return Session(*json.loads(stored)) if stored else None
+
+
+def running_words(chat: Chat, settings: Settings, caller: Caller) -> str:
+    """The question as the next request will show it, without the host's documents."""
+    if chat.running is not chat.turns[-1]:
+        return words_of(chat.running)
+    typed = dig(caller.metadata, "user_message.content")
+    if isinstance(typed, str):
+        return typed
+    return typed_question(View.of(chat, Memory(), ""), settings)
+
+
+def places_of(chat: Chat, settings: Settings, caller: Caller) -> tuple[str, str]:
+    """Of the last finished turn, if there is one, and of the running turn."""
+    owner = caller.user_id, caller.chat_id, *settings.model.ids[:1]
+
+    def place(prefix: str, turn: Turn, words: str, reply_id: str) -> str:
+        media = map(address_of, media_of(turn.question))
+        return digest("session", *owner, prefix, fingerprint(words), *media, reply_id)
+
+    # A reply's id is of use only if the next request names it as its parent.
+    asked = caller.metadata.get("user_message") or {}
+    own_id, parent_id = caller.message_id if asked else "", asked.get("parentId") or ""
+    words = running_words(chat, settings, caller)
+    here = place(chat.prefixes[-1], chat.running, words, own_id)
+    if not chat.finished:
+        return "", here
+    last = chat.finished[-1]
+    return place(chat.prefixes[-2], last, words_of(last), str(parent_id)), here
 
 
 async def session_for(
     chat: Chat, settings: Settings, caller: Caller, facts: Facts
 ) -> Session:
-    prefixes, finished = await asyncio.to_thread(lambda: chat.prefixes), chat.finished
-
-    def place(prefix: str, words: str, question: Message) -> str:
-        owner = caller.user_id, caller.chat_id, *settings.model.ids[:1]
-        return digest(
-            "session",
-            *owner,
-            prefix,
-            fingerprint(words),
-            *map(address_of, media_of(question)),
-        )
-
-    typed = dig(caller.metadata, "user_message.content")
-    if chat.running is not chat.turns[-1]:
-        typed = words_of(chat.running)
-    elif not isinstance(typed, str):
-        typed = typed_question(View.of(chat, Memory(), ""), settings)
-    places = [place(prefixes[-1], typed, chat.running.question)]
-    places += [place(prefixes[-2], words_of(t), t.question) for t in finished[-1:]]
-    here, before, *_ = [
-        Session(*json.loads(v)) if v else None for v in await facts.get(*places)
-    ] + [None]
-    if here and chat.running.replies and here.reply == caller.message_id:
-        return here._replace(is_new=False)  # a later round of the same reply
-    parent = str(dig(caller.metadata, "user_message.parentId") or "")
-    follows = (
-        before and finished[-1].replies and before.gave(finished[-1].answer, parent)
-    )
-    continued = (
-        before.id if before and follows and await facts.take(before.place) else ""
-    )
-    name = continued or f"owui-{secrets.token_hex(16)}"
-    session = Session(
-        name, caller.message_id, CONTESTED * bool(here), places[0], not continued
-    )
+    before, here = await asyncio.to_thread(places_of, chat, settings, caller)
+    answered_here = await session_at(here, facts)
+    if chat.running.replies or not chat.finished:
+        # After an approval or a client's tool call, the same reply goes on.
+        last, turn = answered_here, chat.running
+    else:
+        last, turn = await session_at(before, facts), chat.finished[-1]
+    if last and await last.goes_on_from(turn, facts):
+        name, is_new = last.id, False
+    else:
+        name, is_new = f"owui-{secrets.token_hex(16)}", True
+    # Where two sessions have replied in one place, only the answer tells them apart.
+    is_contested = answered_here and answered_here.id != name
+    session = Session(name, here, NO_ANSWER if is_contested else ANY_ANSWER, is_new)
     await session.save(facts)
+    await facts.set(session.ticket, "unused", SESSION_SECONDS)
     return session
 
 
@@ -6633,26 +6651,17 @@ MOST_CHARACTERS, MOST_MESSAGES = 100_000_000, 100_000
 def valves_of(site: Valves, model: Model, caller: Caller) -> tuple[Valves, list[str]]:
     """Those in force for this model and caller, and what is wrong with them."""
     valves = valves_for(site, model.names + caller.patterns)
-    return checked(
-        valves.model_copy(update=AGENT_VALVES) if valves.mode == "agent" else valves
-    )
+    if valves.mode == "agent":
+        valves = valves.model_copy(update=AGENT_VALVES)
+    return checked(valves)
 
 
 async def problems_of(site: Valves, model: Model, caller: Caller) -> list[str]:
     """Only an admin's request pays for looking up the summary model."""
     valves, problems = valves_of(site, model, caller)
-    is_listed = valves.summary_model and not (
-        valves.summary_base_url or is_same(valves)
-    )
-    if (
-        is_listed
-        and caller.is_admin
-        and caller.version
-        and not await listed(caller, valves.summary_model)
-    ):
-        problems.append(
-            f"summary_model {valves.summary_model!r} is not in the model list"
-        )
+    name = "" if valves.summary_base_url or is_same(valves) else valves.summary_model
+    if name and caller.is_admin and caller.version and not await listed(caller, name):
+        problems.append(f"summary_model {name!r} is not in the model list")
     return problems + bad_lines(site)
 
 
@@ -6673,24 +6682,19 @@ async def settings_for(
     worker: Worker,
     final: bool,
 ) -> Settings:
-    valves, window = valves_of(site, model, caller)[0], await window_for(
-        site, model, caller, worker
-    )
-    characters = await asyncio.to_thread(
-        lambda: sum(map(len, map(text_of, body["messages"])))
-    )
-    if (
-        oversize := characters > MOST_CHARACTERS
-        or len(body["messages"]) > MOST_MESSAGES
-    ):
+    valves, _ = valves_of(site, model, caller)
+    window = await window_for(site, model, caller, worker)
+    messages = body["messages"]
+    characters = await asyncio.to_thread(sum, map(len, map(text_of, messages)))
+    oversize = characters > MOST_CHARACTERS or len(messages) > MOST_MESSAGES
+    if oversize:
         log("oversize", logging.WARNING, characters=characters)
     takes_tools = body.get("tools") or model.takes_tools or valves.recall == "always"
     wants_recall = final and takes_tools and valves.recall != "never" and not oversize
     has_recall = bool(wants_recall) and caller.can_offer(body, RECALL_SPEC)
     gets_tools = not final and caller.adds_tools(body)
-    has_tools = (
-        bool(body.get("tools")) or has_recall or (gets_tools and caller.calls_natively)
-    )
+    gets_native_tools = gets_tools and caller.calls_natively
+    has_tools = bool(body.get("tools")) or has_recall or gets_native_tools
     # Tool specs, files and the whole tool loop come after `inlet`.
     headroom = max(window.tokens // 3, 6000) if gets_tools else window.tokens // 10
     return Settings(
@@ -6715,6 +6719,7 @@ async def settings_for(
 
 NOTABLE_TOKENS = 1000
 MOST_EVENTS = 3  # each makes the host rewrite the whole chat
+PART_SHOWN = "only part of the attached text shown"
 TOO_LARGE = "Too large for the {}: shorten your message, files, system prompt or tools."
 
 
@@ -6732,69 +6737,46 @@ def status_event(text: str, done: bool = True) -> Message:
 
 
 def window_words(window: Window, is_admin: bool) -> str:
-    source = (
-        window.source if window.is_known else f"{window.source}; set context_window"
-    )
-    return f"{short(window.tokens)} window" + f" ({source})" * is_admin
+    words = f"{short(window.tokens)} window"
+    advice = "" if window.is_known else "; set context_window"
+    return f"{words} ({window.source}{advice})" if is_admin else words
 
 
 def losses(outcome: Outcome) -> dict[str, str]:
     """By kind, the gravest first."""
-    view, events = outcome.view, outcome.view.events
-    images = events.get(Event.IMAGES_LEFT_OUT, 0) + events.get(
-        Event.OLD_IMAGES_LEFT_OUT, 0
-    )
-    in_loop = events.get(Event.LOOP_RESULTS_LEFT_OUT, 0)
-    notable = in_loop or outcome.before - outcome.after >= NOTABLE_TOKENS
-    results = (in_loop + events.get(Event.OLD_RESULTS_LEFT_OUT, 0)) * bool(notable)
-    percent, shortened = events.get(Event.DOCUMENT_PERCENT_SHOWN, 0), events.get(
-        Event.TEXTS_SHORTENED, 0
-    )
+    turns, events = outcome.view.left_out_turns, Counter(outcome.view.events)
+    percent, texts = events[Event.DOCUMENT_PERCENT_SHOWN], events[Event.TEXTS_SHORTENED]
+    images = events[Event.IMAGES_LEFT_OUT] + events[Event.OLD_IMAGES_LEFT_OUT]
+    in_loop = events[Event.LOOP_RESULTS_LEFT_OUT]
+    is_notable = in_loop or outcome.before - outcome.after >= NOTABLE_TOKENS
+    results = in_loop + events[Event.OLD_RESULTS_LEFT_OUT] if is_notable else 0
+    results_kind = "loop" if in_loop else "results"
     found = [
-        (
-            "turns",
-            view.left_out_turns,
-            f"{counted(view.left_out_turns, 'earlier turn')} left out",
-        ),
-        (
-            "document",
-            percent,
-            f"only part of the attached text shown, about {percent}%",
-        ),
-        ("texts", shortened, f"{counted(shortened, 'long text')} shortened"),
+        ("turns", turns, f"{counted(turns, 'earlier turn')} left out"),
+        ("document", percent, f"{PART_SHOWN}, about {percent}%"),
+        ("texts", texts, f"{counted(texts, 'long text')} shortened"),
         ("images", images, f"{counted(images, 'image')} left out"),
-        (
-            "loop" if in_loop else "results",
-            results,
-            f"{counted(results, 'older tool result')} left out",
-        ),
+        (results_kind, results, f"{counted(results, 'older tool result')} left out"),
     ]
     return {kind: words for kind, number, words in found if number}
 
 
 def news_of(outcome: Outcome, settings: Settings, is_admin: bool) -> dict[str, str]:
     """By kind. Empty if nothing is worth telling."""
-    view, why, window = (
-        outcome.view,
-        outcome.fallback,
-        window_words(settings.window, is_admin),
-    )
-    if Event.TOO_LARGE in view.events:
-        return {"too large": TOO_LARGE.format(window)}
+    view, why = outcome.view, outcome.fallback
     lost, news = losses(outcome), {}
     was_cut = Event.CUT_TO_FIT in view.events or "document" in lost
     if lost or was_cut:
         words = ", ".join(lost.values()) or "older parts shortened"
-        words += (
-            f" to fit the {window}" * was_cut
-            + "; the model can look them up" * settings.has_recall_tool
-        )
+        if was_cut:
+            words += f" to fit the {window_words(settings.window, is_admin)}"
+        if settings.has_recall_tool:
+            words += "; the model can look them up"
         news[" ".join([*lost, "cut" * was_cut])] = words
     if why and not why.is_wanted:
         # Valve names mean nothing to a user.
-        reason = (
-            why if is_admin or "_" not in str(why) else "the summarizer is not set up"
-        )
+        is_plain = is_admin or "_" not in str(why)
+        reason = why if is_plain else "the summarizer is not set up"
         news["fallback"] = f"no new summary: {reason}"
     if settings.is_oversize:
         news["oversize"] = "past the size limit, so nothing is summarized or searched"
@@ -6803,17 +6785,23 @@ def news_of(outcome: Outcome, settings: Settings, is_admin: bool) -> dict[str, s
     return news
 
 
+def lesson_line(learned: Window, model_id: str, is_admin: bool) -> str:
+    size = ("" if learned.source == "learned" else "about ") + short(learned.tokens)
+    line = (
+        f"This model takes only {size} tokens. Try again: the chat will now be fitted."
+    )
+    rule = f"{model_id}: context_window={learned.tokens}"
+    return f'{line} To keep this, add "{rule}" to Model Settings.' if is_admin else line
+
+
 class Status:
     """Speaks when a reply begins, when something new happens, and with the figures of the
     last request when it ends. `problems` are for an admin."""
 
     def __init__(self, caller: Caller, settings: Settings, problems: list[str]) -> None:
         self.caller, self.settings = caller, settings
-        self.warning = [
-            f"Context Filter setting: {problem}"
-            for problem in problems[:1]
-            if caller.is_admin
-        ]
+        told = problems[:1] if caller.is_admin else []
+        self.warning = [f"Context Filter setting: {problem}" for problem in told]
         self.events = 0
         self.kinds: set[str] = set()
         self.shown = self.latest = ""
@@ -6824,41 +6812,35 @@ class Status:
         await self.caller.emit(status_event(line[:1].upper() + line[1:], done))
 
     async def wait(self) -> None:
-        if (
-            self.settings.valves.show_status
-            and self.events < MOST_EVENTS - 1
-            and not self.is_waiting
-        ):
+        """Only as the first event: its end and the last figures take the other two."""
+        if self.settings.valves.show_status and not self.events:
             await self.say("Summarizing earlier turns…", done=False)
 
     async def update(self, outcome: Outcome | None) -> None:
         """None is for a request that went out as it came."""
-        news = news_of(outcome, self.settings, self.caller.is_admin) if outcome else {}
-        figures = (
-            [f"{short(outcome.before)} → {short(outcome.after)} tokens"]
-            if outcome and news
-            else []
-        )
-        if "too large" in news:
-            figures = []
-        elif not self.settings.valves.show_status:
-            news, figures = {}, []
+        is_admin, figures = self.caller.is_admin, []
+        news: dict[str, str] = {}
+        if outcome and Event.TOO_LARGE in outcome.view.events:
+            window = window_words(self.settings.window, is_admin)
+            news = {"too large": TOO_LARGE.format(window)}
+        elif outcome and self.settings.valves.show_status:
+            if news := news_of(outcome, self.settings, is_admin):
+                figures = [f"{short(outcome.before)} → {short(outcome.after)} tokens"]
         self.latest = " · ".join([*self.warning, *news.values(), *figures])
         is_new = not self.events or not self.kinds.issuperset(news)
         self.kinds.update(news)
-        if self.is_waiting or (
-            self.latest and is_new and self.events < MOST_EVENTS - 1
-        ):
+        if self.is_waiting:
             await self.say(self.latest or "Earlier turns are all shown")
+        elif self.latest and is_new and self.events < MOST_EVENTS - 1:
+            await self.say(self.latest)
 
     async def close(self, learned: Window | None = None) -> None:
         if learned:
-            self.latest = f"This model takes only {'' if learned.source == 'learned' else 'about '}{short(learned.tokens)} tokens. Try again: the chat will now be fitted."
-            if self.caller.is_admin:
-                line = f"{self.settings.model.ids[0]}: context_window={learned.tokens}"
-                self.latest += f' To keep this, add "{line}" to Model Settings.'
-        if self.is_waiting or self.latest not in ("", self.shown):
-            self.latest = self.latest or "Stopped while summarizing earlier turns"
+            model_id = self.settings.model.ids[0]
+            self.latest = lesson_line(learned, model_id, self.caller.is_admin)
+        elif self.is_waiting:
+            self.latest = "Stopped while summarizing earlier turns"
+        if self.latest not in ("", self.shown):
             await self.say(self.latest)
 
 
@@ -6867,6 +6849,8 @@ class Status:
 # so the chat as it came has to be put together again.
 
 REWRITES = (Event.CUT_TO_FIT, Event.LOOP_RESULTS_LEFT_OUT, Event.IMAGES_LEFT_OUT)
+# Where each request's calls ended: how many there were, and the id of the last.
+CallEnds = frozenset[tuple[int, object]]
 
 
 @dataclass(frozen=True)
@@ -6876,71 +6860,88 @@ class Progress:
     chat: Chat
     base: Chat | None = None  # what the host builds on
     finished: int = 0  # how many turns of `chat` the history in `base` stands for
-    ends: frozenset[tuple[int, object]] = (
-        frozenset()
-    )  # where each request's calls ended
+    ends: CallEnds = frozenset()
     summary: Summary = NO_SUMMARY
     view: View | None = None
     rewritten: bool = False  # whether a round has been answered after another history
 
     def followed_by(self, came: Chat) -> "Progress":
         base = self.base
-        opening = text_of(came.turns[0].question)
         # After an approval the host loads the history again, and its compaction cuts it.
-        if (
-            base
-            and len(came.turns) >= len(base.turns)
-            and (not base.finished or opening == text_of(base.turns[0].question))
-        ):
+        has_no_history = (
+            base and not base.finished and len(came.turns) >= len(base.turns)
+        )
+        if base and (has_no_history or continues(came, base)):
             turns = self.chat.turns[: self.finished] + came.turns[len(base.finished) :]
             progress = replace(self, chat=Chat(came.head, turns))
         else:
-            is_same = opening == text_of(self.chat.turns[0].question) and len(
-                came.turns
-            ) >= len(self.chat.turns)
-            progress = replace(
-                self,
-                chat=came,
-                base=None,
-                summary=self.summary if is_same else NO_SUMMARY,
-            )
+            summary = self.summary if continues(came, self.chat) else NO_SUMMARY
+            progress = replace(self, chat=came, base=None, summary=summary)
         return replace(progress, chat=with_rounds_apart(progress.chat, self.ends))
 
     def sending(self, view: View, summary: Summary) -> "Progress":
         if self.view:
             is_changed = self.view.past != view.past
         else:
-            is_changed = bool(
-                view.rounds and summary.turns
-            )  # it may be newer than they are
-        rewritten = (
-            self.rewritten
-            or is_changed
-            or any(event in view.events for event in REWRITES)
-        )
-        calls = flat(round_.calls for round_ in self.chat.turns[-1].rounds)
-        ends = self.ends | {
-            (len(calls), (call.sent or {}).get("id")) for call in calls[-1:]
-        }
+            # The summary may be newer than the rounds that came with the request.
+            is_changed = bool(view.rounds and summary.turns)
+        is_cut = any(event in view.events for event in REWRITES)
+        rewritten = self.rewritten or is_changed or is_cut
+        ends = self.ends
+        if calls := flat(round_.calls for round_ in self.chat.turns[-1].rounds):
+            ends |= {(len(calls), (calls[-1].sent or {}).get("id"))}
         return replace(self, ends=ends, summary=summary, view=view, rewritten=rewritten)
 
     def having_sent(
-        self, messages: list[Message], status_lines: re.Pattern[str]
+        self, messages: list[Message], lines: re.Pattern[str]
     ) -> "Progress":
         if self.base:
             return self
         return replace(
-            self, base=parse(messages, status_lines), finished=len(self.chat.finished)
+            self, base=parse(messages, lines), finished=len(self.chat.finished)
         )
 
 
-def with_rounds_apart(chat: Chat, ends: frozenset[tuple[int, object]]) -> Chat:
+def continues(later: Chat, earlier: Chat) -> bool:
+    opening = text_of(earlier.turns[0].question)
+    has_opening = text_of(later.turns[0].question) == opening
+    return has_opening and len(later.turns) >= len(earlier.turns)
+
+
+def with_rounds_apart(chat: Chat, ends: CallEnds) -> Chat:
     *earlier, last = chat.turns
     rounds = list(split(last.rounds, ends))
     if len(rounds) == len(last.rounds):
         return chat
     replies = flat(round_.messages for round_ in rounds)
     return Chat(chat.head, [*earlier, Turn(last.question, replies, last.status_lines)])
+
+
+# ---- reply.access --------------------------------------------------------------------
+# How a reply's summaries reach their model, and whether they still may.
+
+
+@dataclass(frozen=True)
+class Access:
+    settings: Settings
+    caller: Caller
+    worker: Worker
+
+    async def route(self) -> Route:
+        return await route_for(
+            self.caller, self.settings.valves, self.settings.model, self.worker.servers
+        )
+
+    async def ban(self) -> Skip | None:
+        model = self.settings.model
+        site = await saved_valves(self.caller, self.worker.valves())
+        valves, problems = valves_of(site, model, self.caller)
+        if problems:
+            return Skip("bad_valves", cause=problems[0])
+        if any(map(globs(valves.no_summary_models).match, model.names)):
+            return Skip("no_summary_models")
+        is_same = valves.summary_model == self.settings.valves.summary_model
+        return None if is_same and valves.mode != "off" else Skip("withdrawn")
 
 
 # ---- reply.reply ---------------------------------------------------------------------
@@ -6953,9 +6954,8 @@ def tools_of(body: Message) -> str:
 
 def would_overflow(body: Message, settings: Settings) -> bool:
     added = [{"content": tools_of(body)}, {"content": settings.later_system}]
-    fits = settings.ruler.within(
-        body["messages"] + added, comfortable(settings) - settings.headroom
-    )
+    limit = comfortable(settings) - settings.headroom
+    fits = settings.ruler.within(body["messages"] + added, limit)
     return not fits or bool(excess_images(body["messages"], settings))
 
 
@@ -6968,14 +6968,10 @@ class Reply:
         status: Status,
         progress: Progress,
     ) -> None:
-        self.settings, self.caller, self.worker, self.status = (
-            settings,
-            caller,
-            worker,
-            status,
-        )
-        self.progress = progress
-        self.supply = Supply(worker.jobs, caller, self.route, self.ban)
+        self.settings, self.caller, self.worker = settings, caller, worker
+        self.status, self.progress = status, progress
+        access = Access(settings, caller, worker)
+        self.supply = Supply(worker.jobs, caller, access.route, access.ban)
         self.recall = Recall(settings)
         self.session: Session | None = None
 
@@ -7011,9 +7007,8 @@ class Reply:
 
     @property
     def is_summarizing(self) -> bool:
-        return (
-            bool(self.settings.valves.summary_model) and not self.settings.is_oversize
-        )
+        settings = self.settings
+        return bool(settings.valves.summary_model) and not settings.is_oversize
 
     async def filtered(self, body: Message) -> Message:
         """`progress` holds the chat of this body."""
@@ -7034,20 +7029,16 @@ class Reply:
                 chat, settings, self.caller, self.worker.facts
             )
             body = body | {"user": self.session.id}
-            chat = (
-                chat
-                if self.session.is_new
-                else Chat(chat.head, chat.turns[len(chat.finished) :])
-            )
+            if not self.session.is_new:
+                chat = Chat(chat.head, chat.turns[len(chat.finished) :])
 
         decision = Decision(self.progress.summary)
         if self.is_summarizing and not self.progress.base:
             decision = await self.supply.get(Plan(chat, settings), self.status.wait)
         view = await self.built(chat, decision.summary, tools_of(body))
         if self.is_summarizing and (dropped := self.turns_to_summarize(view)):
-            decision = await self.supply.get(
-                Plan(chat, settings, at_least=dropped), self.status.wait
-            )
+            plan = Plan(chat, settings, at_least=dropped)
+            decision = await self.supply.get(plan, self.status.wait)
             view = await self.built(chat, decision.summary, view.tools)
 
         sent, outcome = await asyncio.to_thread(self.sent, body, chat, view, decision)
@@ -7060,11 +7051,8 @@ class Reply:
         def work() -> View:
             view, last = View.of(chat, summary.memory, tools), self.progress.view
             if last:
-                view = replace(
-                    view,
-                    excerpts=last.excerpts,
-                    matches=last.matches if matches is None else matches,
-                )
+                found = last.matches if matches is None else matches
+                view = replace(view, excerpts=last.excerpts, matches=found)
             return build(view, self.settings)
 
         return await asyncio.to_thread(work)
@@ -7072,9 +7060,8 @@ class Reply:
     def turns_to_summarize(self, view: View) -> int:
         """Those that Fit has left out, if there is room to send their summary."""
         trimmed = trim(replace(view, start=view.summary.turns), self.settings).start
-        return view.start * (
-            view.start > trimmed and Event.NO_ROOM_FOR_SUMMARY not in view.events
-        )
+        has_room = Event.NO_ROOM_FOR_SUMMARY not in view.events
+        return view.start if has_room and view.start > trimmed else 0
 
     def sent(
         self, body: Message, chat: Chat, view: View, decision: Decision
@@ -7092,42 +7079,25 @@ class Reply:
         tools = CL100K.rough([{"content": view.tools}])
         return body, Outcome(view, before + tools, after + tools, self.supply.fallback)
 
-    async def route(self) -> Route:
-        return await route_for(
-            self.caller, self.settings.valves, self.settings.model, self.worker.servers
-        )
-
-    async def ban(self) -> Skip | None:
-        model = self.settings.model
-        site = await saved_valves(self.caller, self.worker.valves())
-        valves, problems = valves_of(site, model, self.caller)
-        if problems:
-            return Skip("bad_valves", cause=problems[0])
-        if any(map(globs(valves.no_summary_models).match, model.names)):
-            return Skip("no_summary_models")
-        is_same = valves.summary_model == self.settings.valves.summary_model
-        return None if is_same and valves.mode != "off" else Skip("withdrawn")
-
     async def end(self, answer: str | None) -> None:
         """`answer` is None after a stop or an error, when `outlet` does not come."""
-        progress, facts = self.progress, self.worker.facts
         await self.status.close(await self.lesson())
-        if self.session and answer is not None:
-            await self.session._replace(answer=fingerprint(answer)).save(facts)
-        if (
-            self.settings.valves.show_summary
-            and progress.summary.text
-            and self.caller.chat_id
-            and answer is not None
-        ):
-            await show_summary(progress.summary, progress.chat, self.caller, facts)
-        if self.is_summarizing and progress.view:
+        if answer is not None:
+            await self.remember(answer)
+        if self.is_summarizing and self.progress.view:
             self.worker.spawn(lambda: self.prepare_next(answer))
 
+    async def remember(self, answer: str) -> None:
+        summary, facts = self.progress.summary, self.worker.facts
+        if self.session:
+            await self.session._replace(answer=fingerprint(answer)).save(facts)
+        if self.settings.valves.show_summary and summary.text and self.caller.chat_id:
+            await show_summary(summary, self.progress.chat, self.caller, facts)
+
     async def lesson(self) -> Window | None:
-        if self.settings.valves.mode in ("off", "agent") or not (
-            error := await saved_error(self.caller)
-        ):
+        can_learn = self.settings.valves.mode not in ("off", "agent")
+        error = await saved_error(self.caller) if can_learn else ""
+        if not error:
             return None
         view = self.progress.view
         sent = everything(view, self.settings) if view else self.progress.chat.messages
@@ -7136,9 +7106,8 @@ class Reply:
     async def prepare_next(self, answer: str | None) -> None:
         """Makes the summary that the next request would otherwise wait for."""
         tools = self.progress.view.tools if self.progress.view else ""
-        for plan in await asyncio.to_thread(
-            next_plans, self.progress.chat, answer, self.settings
-        ):
+        chat = self.progress.chat
+        for plan in await asyncio.to_thread(next_plans, chat, answer, self.settings):
             summary = await self.supply.prepare(plan)
             view = await self.built(plan.chat, summary, tools, matches="")
             if dropped := self.turns_to_summarize(view):
@@ -7178,6 +7147,8 @@ def log_request(
 # ---- reply.replies -------------------------------------------------------------------
 # Finds the reply that a hook belongs to, and catches whatever fails on the way.
 
+FAILED_LINE = "Context Filter failed; the chat is sent whole."
+
 
 class Replies:
     def __init__(self, worker: Worker) -> None:
@@ -7193,59 +7164,45 @@ class Replies:
         """Whatever fails, the request goes out as it came."""
         site = self.worker.valves()  # read once: the host reassigns it for each call
         model = caller.model.get("id") or body.get("model")
-        LOG_IDS.set(
-            {"chat": caller.chat_id, "user": caller.user_id, "model": str(model or "")}
-        )
+        ids = {"chat": caller.chat_id, "user": caller.user_id}
+        LOG_IDS.set(ids | {"model": str(model or "")})
         try:
             # With a stateful Responses API the provider holds the history.
-            if (
-                SUMMARIZING.get()
-                or body.get("previous_response_id")
-                or not has_turns(body)
-            ):
+            is_stateful = body.get("previous_response_id")
+            if SUMMARIZING.get() or is_stateful or not has_turns(body):
                 return body
             self.worker.keep_swept()
             return await work(body, caller, site)
         except Exception as error:
             log_error("internal_error", error)
             if site.show_status:
-                await caller.emit(
-                    status_event("Context Filter failed; the chat is sent whole.")
-                )
+                await caller.emit(status_event(FAILED_LINE))
             return body
 
     async def before_tools(
         self, body: Message, caller: Caller, site: Valves
     ) -> Message:
-        if not caller.tags_files:
-            return (
-                body
-                if caller.has_request_hook
-                else await self.filtered(body, caller, site, final=False)
-            )
         if caller.has_request_hook:
-            valves = valves_of(
-                site, await model_of(caller, caller.model, body), caller
-            )[0]
-            keeps_images = (
-                valves.mode in ("off", "fit")
-                or valves.keep_tools
-                or valves.keep_tool_turns
-            )
-            return (
-                body
-                if keeps_images
-                else body | {"messages": without_answered_images(body["messages"])}
-            )
-        messages = await with_file_tags(caller, body["messages"])
+            return await self.ready_for_tags(body, caller, site)
+        came = body["messages"]
+        tagged = await with_file_tags(caller, came) if caller.tags_files else came
+        if tagged is came:
+            return await self.filtered(body, caller, site, final=False)
         sent = await self.filtered(
-            body | {"messages": messages}, caller, site, final=False
+            body | {"messages": tagged}, caller, site, final=False
         )
-        return (
-            sent
-            if messages is body["messages"]
-            else sent | {"messages": refusing_tags(sent["messages"])}
-        )
+        return sent | {"messages": refusing_tags(sent["messages"])}
+
+    async def ready_for_tags(
+        self, body: Message, caller: Caller, site: Valves
+    ) -> Message:
+        """The host would take tool images for questions, and give them their tags."""
+        if not caller.tags_files:
+            return body
+        valves, _ = valves_of(site, await model_of(caller, caller.model, body), caller)
+        if valves.mode in ("off", "fit") or valves.keep_tools or valves.keep_tool_turns:
+            return body
+        return body | {"messages": without_answered_images(body["messages"])}
 
     async def filtered(
         self, body: Message, caller: Caller, site: Valves, final: bool = True
@@ -7303,16 +7260,11 @@ async def probe(
     caller: Caller, site: Valves, model_ids: list[str], worker: Worker
 ) -> ProbeReport:
     models = {name: await model_named(caller, name) for name in model_ids}
-    problems = [
-        p for model in models.values() for p in await problems_of(site, model, caller)
-    ]
-    report: Message = {
-        "models": {
-            name: await model_report(caller, site, model, worker)
-            for name, model in models.items()
-        },
-        "problems": list(dict.fromkeys(problems)),
-    }
+    reports, problems = {}, []
+    for name, model in models.items():
+        reports[name] = await model_report(caller, site, model, worker)
+        problems += await problems_of(site, model, caller)
+    report: Message = {"models": reports, "problems": list(dict.fromkeys(problems))}
     for model in models.values():
         if (valves := valves_of(site, model, caller)[0]).summary_model:
             report["summarizer"] = await trial(caller, valves, model, worker)
@@ -7320,22 +7272,26 @@ async def probe(
     return ProbeReport(json.dumps({PROBE_KEY: report}))
 
 
+async def tool_tokens(caller: Caller, model: Model) -> int:
+    """Of the host's built-in tools. Only on Ollama, which would cut in silence."""
+    if model.is_ollama:
+        with contextlib.suppress(Exception):
+            specs = await builtin_tool_specs(caller, model.ids[0])
+            return await asyncio.to_thread(CL100K.count, specs)
+    return 0
+
+
 async def model_report(
     caller: Caller, site: Valves, model: Model, worker: Worker
 ) -> Message:
-    window, specs = await window_for(site, model, caller, worker), ""
-    with contextlib.suppress(Exception):
-        specs = (
-            await builtin_tool_specs(caller, model.ids[0]) if model.is_ollama else ""
-        )
+    window = await window_for(site, model, caller, worker)
     rules = rules_for(site, model.names).values()
+    own = {rule.valve: rule.value for rule in rules if rule.source == "model_settings"}
     return window._asdict() | {
         "known": window.is_known,
         "ollama": model.is_ollama,
-        "tool_tokens": await asyncio.to_thread(CL100K.count, specs),
-        "settings": {
-            rule.valve: rule.value for rule in rules if rule.source == "model_settings"
-        },
+        "tool_tokens": await tool_tokens(caller, model),
+        "settings": own,
     }
 
 

@@ -7,7 +7,7 @@ import json
 import re
 from pathlib import Path
 
-from harness.provider import refusal, written
+from harness.provider import refusal, said, written
 from harness.workloads import call
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -67,6 +67,20 @@ def text(messages):
 
 def marks(messages):
     return sorted({int(number) for number in re.findall(r"MARK-(\d+)", text(messages))})
+
+
+def answers(messages):
+    """The numbers of the `talk` turns whose replies are shown."""
+    replies = (m for m in messages if m["role"] == "assistant")
+    return [int(number) for number in re.findall(r"answer (\d+)", text(replies))]
+
+
+def calls_in(messages):
+    return [made for message in messages for made in message.get("tool_calls", [])]
+
+
+def results_in(messages):
+    return [said(message) for message in messages if message["role"] == "tool"]
 
 
 def refs(messages):

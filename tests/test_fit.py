@@ -10,6 +10,8 @@ from tests.chats import (
     TOOL_IMAGES,
     TOOLS,
     Session,
+    answers,
+    calls_in,
     inlet,
     marks,
     refs,
@@ -43,10 +45,6 @@ CASES = {
 }
 
 
-def calls_in(messages):
-    return [made for message in messages for made in message.get("tool_calls", [])]
-
-
 @pytest.mark.parametrize("window", [8000, 128_000])
 @pytest.mark.parametrize("case", CASES)
 async def test_a_running_turn_of_any_shape_fits(make, case, window):
@@ -59,7 +57,7 @@ async def test_a_running_turn_of_any_shape_fits(make, case, window):
     assert all(made in calls_in(CASES[case]) for made in calls_in(sent))
     assert refs(sent)
     for ref in refs(sent)[:5]:
-        assert "; characters 0-" in await session.recall(ref=ref)
+        assert re.search("; characters 0-|^data:image", await session.recall(ref=ref))
 
 
 async def test_a_request_that_fits_is_not_touched(make):
@@ -129,24 +127,25 @@ async def test_the_newest_screenshot_stays_when_a_turns_images_overflow(make, wi
     loop = [m for n in range(90) for m in used("shot", key=f"s{n}")]
     gathered = user([TOOL_IMAGES["content"][0], *shots])
     sent = await inlet(make(context_window=window), [user(), *loop, gathered])
-    note, *kept = sent[-1]["content"]
+    _, *kept, note = sent[-1]["content"]
     assert "left out" in note["text"]
     assert kept == shots[-len(kept) :]
-    assert 0 < 1600 * len(kept) < window / 2
+    assert 0 < 1600 * len(kept) < window * 0.6
 
 
 async def test_old_history_goes_before_the_running_turns_results(make):
     loop = [user("now"), *used("word " * 5000)]
     sent = await inlet(make(context_window=16_000), [*talk(10, 1000), *loop])
     assert sent[-3:] == loop
-    assert 0 < marks(sent)[0] < marks(sent)[-1] == 9
+    assert 0 < answers(sent)[0] < answers(sent)[-1] == 9
+    assert marks(sent) == list(range(10))
     assert "left out" in sent[0]["content"]
 
 
 async def test_history_is_dropped_in_steps_as_a_chat_grows(make):
     subject = make(context_window=8000, max_recent_turns=100)
     firsts = [
-        marks(await inlet(subject, [*talk(n, 400), user()]))[0] for n in range(1, 41)
+        answers(await inlet(subject, [*talk(n, 400), user()]))[0] for n in range(1, 41)
     ]
     assert firsts == sorted(firsts)
     assert 1 < len(set(firsts)) <= 8
@@ -207,14 +206,24 @@ async def test_tools_reply_room_the_models_prompt_and_its_tokenizer_are_counted(
     came, subject = [*talk(20, 1000), user()], make(context_window=32_000)
     assert await Session(subject).request(came) == came
     assert (
-        marks(await Session(subject, model=model, **metadata).request(came, **body))[0]
+        answers(await Session(subject, model=model, **metadata).request(came, **body))[
+            0
+        ]
         > 0
     )
 
 
 @pytest.mark.parametrize(
     ("model", "signed"),
-    [("claude-sonnet-4-5", True), ("gemini-3", True), ("claude-opus-5-5", False)],
+    [
+        ("claude-sonnet-4-5", True),
+        ("claude-4.7-opus", True),
+        ("claude-3-7-sonnet-20250219", True),
+        ("gemini-3", True),
+        ("claude-opus-5-5", False),
+        ("claude-mythos-5-1", False),
+        ("~anthropic/claude-opus-latest", False),
+    ],
 )
 async def test_the_open_round_keeps_the_reasoning_that_its_provider_needs(
     make, model, signed
@@ -237,15 +246,100 @@ async def test_a_message_too_large_by_itself_is_sent_whole_and_the_user_is_told(
     sent = await session.request([system(), *talk(3), user(HUGE)])
     assert (sent[0], sent[-1]) == (system(), user(HUGE))
     assert session.statuses == [
-        "Too large for the 8.0k window (assumed: context_window): "
+        "Too large for the 8.0k window: "
         "shorten your message, files, system prompt or tools."
     ]
 
 
-async def test_a_message_that_nearly_fills_the_window_is_sent_alone(make):
+async def test_a_message_that_nearly_fills_the_window_keeps_the_last_exchange(make):
     question = user("word " * 7000)
     sent = await inlet(make(context_window=8000), [*talk(3, 500), question])
-    assert (sent[-1], marks(sent)) == (question, [])
+    assert sent[-2:] == [talk(3, 500)[-1], question]
+    assert request_tokens({"messages": sent}) < 7900
+
+
+async def test_claudes_signatures_go_when_a_summary_is_swapped_in_and_not_before(
+    summarizing,
+):
+    signed = used("r")
+    signed[0]["reasoning_details"] = [
+        {"format": "anthropic-claude-v1", "signature": "s"}
+    ]
+    session = Session(summarizing(context_window=32_000))
+    first = await session.request([*talk(6, 1000), user()], model="claude-opus-5-5")
+    assert signed[0] in await session.request(
+        [*first, *signed], model="claude-opus-5-5"
+    )
+    sent = await session.request(
+        [*first, *signed, *used("word " * 15_000)], model="claude-opus-5-5"
+    )
+    assert "SUMMARY" in text(sent)
+    assert "signature" not in json.dumps(sent)
+
+
+@pytest.mark.parametrize(
+    ("window", "fixed", "body"),
+    [
+        (128_000, 116_000, {}),
+        (8000, 6500, {}),
+        (128_000, 59_000, {"max_tokens": 64_000}),
+    ],
+)
+async def test_a_crowded_request_that_fits_is_not_made_worse(
+    summarizing, gateway, window, fixed, body
+):
+    came = [system("word " * fixed), *talk(3, 50), user(), *used("fresh " * 300)]
+    session = Session(summarizing(context_window=window))
+    assert await session.request(came, **body) == came
+    await session.end()
+    assert not gateway.summaries
+    assert not session.statuses
+
+
+@pytest.mark.parametrize("cap", ["max_tokens", "max_completion_tokens"])
+async def test_the_output_cap_is_lowered_to_what_is_left(make, cap):
+    session = Session(make(context_window=128_000))
+    await session.request([system("word " * 70_000), user()], **{cap: 64_000})
+    assert 40_000 < session.body[cap] <= 128_000 - request_tokens(session.body)
+    await (session := Session(make())).request([user()], **{cap: 64_000})
+    assert session.body[cap] == 64_000
+
+
+@pytest.mark.parametrize("characters", [90_000, 400_000])
+async def test_the_error_of_a_call_with_huge_arguments_reaches_the_model(
+    make, characters
+):
+    failed = used(
+        "Error: permission denied", "write_file", path="a", text=HUGE[:characters]
+    )
+    session = Session(make(context_window=32_000))
+    sent = await session.request([*talk(3, 2000), user(), *used("r" * 9000), *failed])
+    assert "Error: permission denied" in sent[-1]["content"]
+    assert request_tokens(session.body) < 28_500
+
+
+async def test_the_last_turns_kept_calls_go_before_its_words(make):
+    last = [user("Why?"), *used(HUGE), reply("Because.")]
+    sent = await inlet(
+        make(context_window=16_000, keep_tool_turns=1), [*talk(2), *last, user()]
+    )
+    assert sent[:4] + sent[5:] == [*talk(2), reply("Because."), user()]
+    assert sent[4]["content"].startswith("Why?")
+
+
+async def test_loop_budget_holds_the_rounds_in_steps_and_keeps_the_newest_whole(make):
+    session, loop = (
+        Session(make(loop_budget="8k")),
+        reading([[4000] * 60 + [60_000]]).messages()[:-1],
+    )
+    previous, steps = [], 0
+    for end in range(1, len(loop), 2):
+        sent = await session.request(loop[:end])
+        assert request_tokens({"messages": sent[1:]}) <= 8000
+        steps += sent[: len(previous)] != previous
+        previous = sent
+    assert 5 < steps < 15
+    assert (await session.request(loop))[-2:] == loop[-2:]
 
 
 async def test_nothing_points_to_recall_where_it_is_absent(make):
@@ -266,7 +360,7 @@ async def test_a_request_past_the_size_limit_is_only_stripped_and_the_user_is_to
 ):
     session = Session(summarizing())
     sent = await session.request([*talk(50_001), user()])
-    assert marks(sent)[0] == 49_990
+    assert answers(sent)[0] == 49_990
     assert not gateway.summaries
     assert session.body["tools"] == TOOLS
     assert "past the size limit" in session.statuses[0]

@@ -84,11 +84,13 @@ async def test_a_tool_loop_is_marked_only_in_a_form_that_its_gateway_takes(
     assert session.body.get("cache_control") == (MARKED if on_body else None)
 
 
-async def test_a_round_that_the_host_keeps_rewriting_is_not_marked(make):
+async def test_rounds_that_the_host_merges_are_parted_again_and_marked(make):
     session = Session(make(), model=OPENROUTER)
     calls, results = [call("f", {}, k) for k in "ab"], [result(k, "r") for k in "ab"]
     marked = []
     for loop in ([], [reply("", calls[0]), results[0]], [reply("", *calls), *results]):
         await session.request([user(), *loop], model="claude")
         marked.append("cache_control" in session.body)
-    assert marked == [False, True, False]
+    assert marked == [False, True, True]
+    apart = [m for made, got in zip(calls, results) for m in (reply("", made), got)]
+    assert session.body["messages"] == [user(), *apart]

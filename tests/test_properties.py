@@ -1,21 +1,26 @@
 import asyncio
 import copy
+import re
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from harness.provider import request_tokens
+from harness.provider import refusal, request_tokens, said, tokens
 from harness.workloads import call, source_code
 from tests.chats import (
     TOOL_IMAGES,
     Session,
+    answers,
     block,
     inlet,
     refs,
     reply,
     result,
     system,
+    talk,
     text,
+    used,
     user,
 )
 
@@ -80,6 +85,11 @@ def turns(results=texts):
     )
 
 
+@pytest.fixture(autouse=True)
+def no_internal_error(make):
+    """`make` fails a test in whose course the filter logged one."""
+
+
 def configured(cf, **values):
     subject = cf.Filter()
     subject.valves = subject.Valves(**values)
@@ -91,6 +101,7 @@ def test_any_history_comes_out_valid_and_the_running_turn_untouched(
     cf, history, loop, values
 ):
     running = [user("now"), *loop]
+    history += [reply()] * bool(history)
     sent = asyncio.run(inlet(configured(cf, **values), history + running))
     assert sent[-len(running) :] == running
 
@@ -98,8 +109,14 @@ def test_any_history_comes_out_valid_and_the_running_turn_untouched(
 @given(anything, anything, valves)
 def test_any_running_turn_comes_out_valid(cf, history, loop, values):
     loop = [message for message in loop if message["role"] in ("assistant", "tool")]
-    assert user("now") in asyncio.run(
-        inlet(configured(cf, **values), [*history, user("now"), *loop])
+    sent = asyncio.run(
+        configured(cf, **values).inlet({"messages": [*history, user("now"), *loop]})
+    )["messages"]
+    assert any(said(m).endswith("now") for m in sent if m["role"] == "user")
+    # A result that the user has spoken after goes out as it came.
+    after_result = [m["role"] for m in sent].count("tool") and history
+    assert refusal(sent) is None or (
+        after_result and "user out of turn" in refusal(sent)
     )
 
 
@@ -149,3 +166,96 @@ def test_a_growing_loop_fits_in_every_round_whatever_a_later_filter_does(
                 message["content"] += "EDITED"
 
     asyncio.run(check())
+
+
+WINDOWS = [4000, 8000, 16_000, 32_000, 128_000, 1_000_000]
+SKILL = "skill " * 200
+sizes = st.sampled_from([0.001, 0.01, 0.05, 0.3, 0.8, 2])
+
+
+def worded(name, count):
+    """About this many tokens, between two ends that tell whose they are."""
+    return f"{name}-head{' word' * int(count)} {name}-tail"
+
+
+@st.composite
+def crowded(draw):
+    """A window, a request whose fixed text fills up to 110% of it, and its output cap."""
+    window = draw(st.sampled_from(WINDOWS))
+    share = draw(st.sampled_from([0, 0.3, 0.6, 0.8, 0.9, 0.95, 0.99, 1.1]))
+    question, answer, newest, old = (
+        draw(sizes) * min(window, 200_000) for _ in range(4)
+    )
+    older = [
+        m
+        for n in range(draw(st.integers(0, 6)))
+        for m in used("old " * int(old / 4), key=f"o{n}")
+    ]
+    came = [
+        system("word " * int(share * window)),
+        *[user("Load it."), *used(SKILL, "view_skill", key="s"), reply()],
+        *talk(draw(st.integers(0, 12)), int(old / 8)),
+        *[user(worded("question", question)), reply(worded("answer", answer))],
+        *[user("now"), *older, *used(worded("newest", newest), key="n")],
+    ]
+    return window, came, draw(st.sampled_from([{}, {"max_tokens": window // 2}]))
+
+
+def fitted(cf, window, came, body):
+    session = Session(configured(cf, context_window=window))
+    asyncio.run(session.request(came, **body))
+    return session
+
+
+def shown_sizes(session):
+    """How much is shown of the last exchange, the newest result and the pinned one."""
+    sent = text(session.body["messages"])
+    texts = (
+        re.search(f"{name}-head.*{name}-tail", sent, re.S)
+        for name in ("question", "answer", "newest")
+    )
+    return [found[0].count(" word") if found else -1 for found in texts] + [
+        sent.count(SKILL)
+    ]
+
+
+def is_too_large(session):
+    return any(line.startswith("Too large") for line in session.statuses)
+
+
+@settings(max_examples=120)
+@given(crowded())
+def test_the_newest_result_and_the_last_exchange_stay_and_every_cut_helps(cf, case):
+    window, came, body = case
+    session = fitted(cf, window, came, body)
+    sent, size = session.body["messages"], request_tokens(session.body)
+    assert min(shown_sizes(session)[:3]) >= 0
+    assert (sent[0], user("now") in sent) == (came[0], True)
+    if is_too_large(session):
+        assert "left out to fit" not in text(sent)
+        assert tokens(came[0]["content"]) > window - 700
+    else:
+        assert size + session.body.get("max_tokens", 0) <= window
+    whole = request_tokens(session.body | {"messages": came})
+    if "to fit" in text(sent) + "".join(session.statuses):
+        assert size < whole
+        assert whole * 1.15 + body.get("max_tokens", min(window // 8, 4096)) > window
+
+
+@settings(max_examples=80)
+@given(crowded(), st.sampled_from([1.03, 1.1, 1.5, 3]))
+def test_a_larger_window_never_shows_less_of_what_matters_most(cf, case, growth):
+    window, came, body = case
+    small, large = (fitted(cf, w, came, body) for w in (window, int(window * growth)))
+    if not is_too_large(small):
+        assert all(a <= b for a, b in zip(shown_sizes(small), shown_sizes(large)))
+
+
+@settings(max_examples=80)
+@given(crowded())
+def test_no_turn_vanishes_untold(cf, case):
+    session = fitted(cf, *case)
+    sent = session.body["messages"]
+    if gone := len(answers(case[1])) - len(answers(sent)):
+        assert "Earlier turns are left out" in text(sent)
+        assert f"{gone + 1} earlier turns left out" in session.statuses[-1]

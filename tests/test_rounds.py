@@ -1,6 +1,6 @@
 """Later rounds of a reply, which the host builds on what the first round returned."""
 
-from tests.chats import Session, marks, refs, reply, system, talk, text, used, user
+from tests.chats import Session, marks, reply, system, talk, text, used, user
 
 HISTORY = [user("q"), *used("a zebra " * 30), reply(), *talk(11)]
 
@@ -37,4 +37,4 @@ async def test_a_user_message_added_in_the_middle_of_a_reply_loses_no_turn(summa
     sent = await session.request([*first, *used("an okapi"), user("steer")])
     assert marks(sent) == list(range(12))
     assert sent[-1] == user("steer")
-    assert await session.read(refs(sent)[-1]) == "an okapi"
+    assert sent[-3:-1] == used("an okapi")

@@ -27,7 +27,7 @@ MODULES = """
     summary.plan summary.backlog summary.jobs summary.forecast summary.supply
     summary.showing
     reply.worker reply.lessons reply.agent reply.setup reply.status reply.progress
-    reply.reply reply.replies reply.probe
+    reply.access reply.reply reply.replies reply.probe
     filter
 """
 DESCRIPTION = "Keeps long, tool-heavy chats inside the model's window and cheap to run."

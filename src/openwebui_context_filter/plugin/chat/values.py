@@ -54,6 +54,8 @@ def is_sentence(value: str, most_words: int) -> bool:
     words = WORD.findall(value)
     if len(words) >= 3 and len(FUNCTION_WORDS.intersection(map(str.lower, words))) > 1:
         return True
+    if not value.isascii():
+        return True  # some scripts need no spaces for a sentence
     for step in value.split("/"):
         if len(step) > 3 * most_words:
             spoken = [w for w in WORD.findall(step) if len(w) > 2]
@@ -61,7 +63,7 @@ def is_sentence(value: str, most_words: int) -> bool:
             wordy = len(spoken) > most_words and 5 * len("".join(spoken)) > 3 * len(
                 step
             )
-            if wordy or max(map(len, spoken), default=0) > 20 or not step.isascii():
+            if wordy or max(map(len, spoken), default=0) > 20:
                 return True
     return False
 
@@ -92,7 +94,7 @@ def ids_in(result: str) -> Iterator[str]:
     if len(result) <= SHORT_RESULT:
         labelled = [f"{m['key']}={m['value']}" for m in LABELLED_ID.finditer(result)]
         yield from (ids := labelled + SHAPED_ID.findall(result.strip()))
-        if not ids and len(result) <= TERSE_RESULT:
+        if not ids and len(result) <= TERSE_RESULT and not SECRET_KEY.search(result):
             yield from (m["value"] or m["number"] for m in BARE_ID.finditer(result))
 
 

@@ -61,7 +61,7 @@ async def saved_error(caller: Caller) -> str:
             caller.chat_id, caller.message_id
         )
     error = dig(reply, "error.content") or ""
-    return error if isinstance(error, str) else json.dumps(error)
+    return error if isinstance(error, str) else json.dumps(error, ensure_ascii=False)
 
 
 async def saved_valves(caller: Caller, known: Valves) -> Valves:

@@ -10,13 +10,10 @@ from ..chat.tokens import CL100K
 from ..chat.turns import Chat, parse
 from ..host.caller import Caller
 from ..host.catalog import model_of
-from ..host.routing import route_for
-from ..host.saved import saved_error, saved_valves
+from ..host.saved import saved_error
 from ..recall.tool import RECALL_SPEC, Recall
-from ..report import Skip, log
-from ..routes.route import Route
+from ..report import log
 from ..settings.settings import Settings
-from ..settings.typed import globs
 from ..settings.valves import Valves
 from ..settings.windows import Window
 from ..steps.build import build
@@ -30,6 +27,7 @@ from ..summary.plan import Decision, Plan
 from ..summary.showing import show_summary
 from ..summary.supply import Supply
 from ..summary.table import Summary
+from .access import Access
 from .agent import Session, fingerprint, session_for
 from .lessons import learn
 from .progress import Progress
@@ -60,7 +58,8 @@ class Reply:
     ) -> None:
         self.settings, self.caller, self.worker = settings, caller, worker
         self.status, self.progress = status, progress
-        self.supply = Supply(worker.jobs, caller, self.route, self.ban)
+        access = Access(settings, caller, worker)
+        self.supply = Supply(worker.jobs, caller, access.route, access.ban)
         self.recall = Recall(settings)
         self.session: Session | None = None
 
@@ -167,22 +166,6 @@ class Reply:
         log_request(chat, body, view, decision, (before, after), self.settings)
         tools = CL100K.rough([{"content": view.tools}])
         return body, Outcome(view, before + tools, after + tools, self.supply.fallback)
-
-    async def route(self) -> Route:
-        return await route_for(
-            self.caller, self.settings.valves, self.settings.model, self.worker.servers
-        )
-
-    async def ban(self) -> Skip | None:
-        model = self.settings.model
-        site = await saved_valves(self.caller, self.worker.valves())
-        valves, problems = valves_of(site, model, self.caller)
-        if problems:
-            return Skip("bad_valves", cause=problems[0])
-        if any(map(globs(valves.no_summary_models).match, model.names)):
-            return Skip("no_summary_models")
-        is_same = valves.summary_model == self.settings.valves.summary_model
-        return None if is_same and valves.mode != "off" else Skip("withdrawn")
 
     async def end(self, answer: str | None) -> None:
         """`answer` is None after a stop or an error, when `outlet` does not come."""

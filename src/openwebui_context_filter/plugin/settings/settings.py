@@ -1,6 +1,6 @@
 """All that the steps may know besides the chat. It is fixed for a whole reply."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..chat.tokens import Ruler
 from .models import Model
@@ -29,6 +29,11 @@ class Settings:
     @property
     def ruler(self) -> Ruler:
         return self.model.ruler
+
+    @property
+    def lenient_ruler(self) -> Ruler:
+        """For what has to be sent in any case, where a guess must not rule it out."""
+        return replace(self.ruler, splits_digits=False)
 
     @property
     def searches_for_model(self) -> bool:

@@ -4,7 +4,6 @@ the running message are never cut; `CLAIMS` lists the rest, the most needed firs
 from dataclasses import replace
 
 from ..chat.messages import flat, media_of, text_of
-from ..chat.tokens import CL100K
 from ..settings.settings import Settings
 from .history import smaller_histories
 from .loop import cut_loop
@@ -12,8 +11,9 @@ from .matches import room_for_matches
 from .newest import last_exchange, newest_messages, shrink_newest
 from .notes import write_notes
 from .pins import calls_within, pin_candidates
+from .records import with_images_within
 from .retain import keeping
-from .room import Room, everything, fits_easily, room_of
+from .room import Room, everything, fits_easily, fixed_messages, room_of
 from .view import Event, View
 from .words import write_lead
 
@@ -85,6 +85,24 @@ def keep_older_rounds(view: View, room: Room, settings: Settings) -> View:
 CLAIMS = (keep_newest, keep_pinned, keep_history, keep_older_rounds)
 
 
+def with_images_that_fit(view: View, settings: Settings) -> View:
+    """A running message whose images pass the window by themselves keeps the newest."""
+    images, ruler = media_of(view.question), settings.lenient_ruler
+    if len(images) < 2 or ruler.within(
+        fixed_messages(view, settings), settings.window.tokens
+    ):
+        return view
+    wordy = replace(view, question={"content": text_of(view.question)})
+    free = max(room_of(wordy, settings).usual * 3 // 4, ruler.image(images[-1]))
+    question = with_images_within(view.question, free, settings)
+    lost = (
+        len(images)
+        - len(media_of(question))
+        + view.events.get(Event.IMAGES_LEFT_OUT, 0)
+    )
+    return replace(view, question=question).told(Event.IMAGES_LEFT_OUT, lost)
+
+
 def without_old_calls(view: View, settings: Settings) -> View:
     """They have the last claim of all. The pinned among them move to the lead."""
     if not view.kept:
@@ -97,6 +115,7 @@ def without_old_calls(view: View, settings: Settings) -> View:
 def fit(view: View, settings: Settings) -> View:
     if fits_easily(view, settings):
         return view
+    view = with_images_that_fit(view, settings)
     room, window = room_of(view, settings), settings.window.tokens
 
     def has_room(candidate: View) -> bool:
@@ -111,15 +130,15 @@ def fit(view: View, settings: Settings) -> View:
         for keep in CLAIMS:
             cut = keep(cut, room, settings)
     # A cut is made only if it helps: it must save something, and end within the window.
-    after = CL100K.size(everything(cut, settings), window)
+    after = settings.lenient_ruler.size(everything(cut, settings), window)
     if after > window:
         return (
             view
-            if CL100K.within(everything(view, settings), window)
+            if settings.lenient_ruler.within(everything(view, settings), window)
             else view.told(Event.TOO_LARGE)
         )
     return (
         view
-        if CL100K.within(everything(view, settings), after)
+        if settings.lenient_ruler.within(everything(view, settings), after)
         else cut.told(Event.CUT_TO_FIT)
     )

@@ -20,11 +20,14 @@ def hold_loop(view: View, settings: Settings) -> View:
     budget = settings.valves.loop_budget
     if not budget or settings.ruler.within(view.loop, budget):
         return view
-    return cut_loop(view, budget, settings)
+    return cut_loop(view, budget, settings, is_strict=False)
 
 
-def cut_loop(view: View, limit: int, settings: Settings) -> View:
-    """The newest rounds whole, behind an outline of those before them."""
+def cut_loop(
+    view: View, limit: int, settings: Settings, is_strict: bool = True
+) -> View:
+    """The newest rounds whole, behind an outline of those before them. Unless the limit
+    `is_strict`, a newest round that fills it does not crowd out the outline."""
     ruler, rounds = settings.ruler, view.rounds
     standing = standing_rounds(view, limit // 8, settings)
     limit -= ruler.size(flat(round_.messages for round_ in standing.values()))
@@ -38,7 +41,8 @@ def cut_loop(view: View, limit: int, settings: Settings) -> View:
         start, sizes = start + 1, sizes[1:]
     if not start:
         return view
-    older, spare = rounds[:start], min(outline_limit, limit - sum(sizes))
+    older = rounds[:start]
+    spare = min(outline_limit, limit - sum(sizes)) if is_strict else outline_limit
     gone = [
         call for call in flat(r.calls for r in older) if not is_standing(call, view)
     ]

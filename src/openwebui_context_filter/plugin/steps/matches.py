@@ -13,6 +13,7 @@ from .view import View
 from .words import words_of
 
 MATCH_TOKENS, MATCH_CHARACTERS = 1500, 700
+LONGEST_QUESTION = 4000  # characters; a longer message brings its own material
 RARE_WORD_SCORE = 0.3  # BM25 gives next to nothing for a word that is everywhere
 MATCHES_INTRO = (
     "Passages from earlier in this chat that may bear on the next message, oldest first. "
@@ -28,7 +29,8 @@ def room_for_matches(settings: Settings, most: int) -> int:
 def add_matches(view: View, settings: Settings) -> View:
     if view.matches is not None or not (view.start and settings.searches_for_model):
         return view
-    if not (terms := question_keywords(typed_question(view, settings))):
+    question = typed_question(view, settings)
+    if len(question) > LONGEST_QUESTION or not (terms := question_keywords(question)):
         return replace(view, matches="")
     passages = [
         (number, f"{role}: ", text[start:end])

@@ -4,6 +4,7 @@ on the user's message."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from itertools import chain, filterfalse, islice
 from typing import NamedTuple
 
 from ..chat.calls import Call
@@ -16,7 +17,7 @@ from .view import Exchange, View
 
 NOTE_CALLS, NOTE_TOOLS, MOST_TARGETS = 60, 12, 8
 SUBJECT_CHARACTERS, VALUE_CHARACTERS, ID_CHARACTERS = 40, 3000, 300
-CARRIED_CHARACTERS, CARRIED_TURNS = 1800, 10
+CARRIED_CHARACTERS, CARRIED_TURNS, SEARCHED_TURNS = 1800, 10, 100
 
 
 class Names:
@@ -170,13 +171,12 @@ def carried_names(
     """The files, addresses and ids that tools touched, the most recent last."""
 
     def newest_first() -> Iterator[str]:
-        for turn in reversed(turns[-CARRIED_TURNS:]):
+        for turn in reversed(turns):
             calls = turn.calls[::-1][:NOTE_CALLS]
-            yield from (
-                quoted(t, 400) for call in calls for t in call.targets[:MOST_TARGETS]
-            )
+            targets = (quoted(t, 400) for c in calls for t in c.targets[:MOST_TARGETS])
+            values = (value for call in calls for value in call.values)
             # Away from its call, a number with no label says nothing.
-            yield from (v for call in calls for v in call.values if not v.isdigit())
+            yield from filterfalse(str.isdigit, chain(targets, values))
         yield from reversed(list(earlier))
 
     names, carried = Names(), []
@@ -188,9 +188,14 @@ def carried_names(
 
 
 def write_notes(view: View, settings: Settings) -> View:
-    trimmed = (
-        view.finished[view.summary.turns : view.start] * settings.valves.tool_notes
+    # This is done for each request, so it looks only at the last turns that used tools.
+    left_out = view.finished[
+        max(view.summary.turns, view.start - SEARCHED_TURNS) : view.start
+    ]
+    with_calls = (
+        t for t in reversed(left_out) if settings.valves.tool_notes and t.calls
     )
+    trimmed = list(islice(with_calls, CARRIED_TURNS))[::-1]
     most = min(CARRIED_CHARACTERS, settings.window.tokens // 16)
     carried = carried_names(view.summary.names, trimmed, most)
     names = Names(carried)

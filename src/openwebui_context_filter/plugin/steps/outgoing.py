@@ -3,7 +3,6 @@
 from itertools import pairwise
 
 from ..chat.messages import Message, is_question, without_signatures
-from ..chat.tokens import CL100K
 from ..settings.models import REPLY_CAPS
 from ..settings.settings import Settings
 from ..settings.windows import OLLAMA_LOADED
@@ -32,7 +31,10 @@ def with_reply_room(body: Message, view: View, settings: Settings) -> Message:
     if not cap or settings.ruler.within(messages, int((window - cap) / model.margin)):
         return body
     by_margin = window - int(settings.ruler.size(messages, window) * model.margin)
-    lowered = min(cap, max(by_margin, (window - CL100K.size(messages, window)) // 2))
+    lowered = min(
+        cap,
+        max(by_margin, (window - settings.lenient_ruler.size(messages, window)) // 2),
+    )
     if lowered <= 0:
         return body
     options = body.get("options") or {}

@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 from ..chat.messages import Message, text_of
-from ..chat.tokens import CL100K
 from ..settings.settings import Settings
 from .view import View
 
@@ -49,7 +48,7 @@ def room_of(view: View, settings: Settings) -> Room:
     fixed = fixed_messages(view, settings) + remark
     usual = max(0, comfortable(settings) - ruler.size(fixed, window))
     usual -= min(settings.headroom, usual * 3 // 4)
-    free = max(0, window - CL100K.size(fixed, window))
+    free = max(0, window - settings.lenient_ruler.size(fixed, window))
     crowded = min(max(window // 8, 2000), free - min(free // 8, 1024))
     # A running message that stands among the rounds is measured again with them.
     own = ruler.size(remark, window)
