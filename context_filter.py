@@ -1691,6 +1691,8 @@ class Model:
         """Its tokens for each one that its ruler counts, at worst."""
         if self.is_claude:
             return 1.55 if self.is_claude_since(4.7) else 1.25
+        if "smol" in self.family:
+            return 1.8  # its vocabulary is small and English
         return 1.4 if SMALL_VOCABULARY.search(self.family) else 1.1
 
     @cached_property
@@ -1835,6 +1837,7 @@ class Settings:
     headroom: int = 0  # tokens for the tools and results that it adds afterwards
     typed: str = ""  # the running message without what the host added, if it tells
     own_system: str = ""  # the same for the system text
+    parameters: str = ""  # the request's other fields, which an error may quote
 
     @property
     def ruler(self) -> Ruler:
@@ -3147,19 +3150,30 @@ def cut_loop(
 ) -> View:
     """The newest rounds whole, behind an outline of those before them. Unless the limit
     `is_strict`, a newest round that fills it does not crowd out the outline."""
-    ruler, rounds = settings.ruler, view.rounds
+    ruler, rounds = settings.ruler, list(view.rounds)
     standing = standing_rounds(view, limit // 8, settings)
     limit -= ruler.size(flat(round_.messages for round_ in standing.values()))
     outline_limit = min(limit // 6, OUTLINE_TOKENS)
     # A turn that has overflowed is a long one, and each round pays for all that stays.
     most = min((limit - outline_limit) * 9 // 10, settings.window.tokens // 2)
-    start = first_whole_round([ruler.rough(round_.messages) for round_ in rounds], most)
+    weights = [ruler.rough(round_.messages) for round_ in rounds]
+    # A result that could never be whole stays for a while as its head and tail.
+    outsized = [
+        n for n, weight in enumerate(weights[:-1]) if is_strict and weight > limit
+    ]
+    for index in outsized:
+        weights[index] = most // 2
+    start = first_whole_round(weights, most)
+    for index in outsized:
+        if index >= start:
+            rounds[index] = with_results_within(rounds[index], most // 2, settings)
     sizes = [ruler.size(round_.messages, limit) for round_ in rounds[start:]]
     # The rough sizes may have been too low.
     while len(sizes) > 1 and sum(sizes) > limit - outline_limit:
         start, sizes = start + 1, sizes[1:]
     if not start:
-        return view
+        shortened = len(outsized) + view.events.get(Event.TEXTS_SHORTENED, 0)
+        return replace(view, rounds=rounds).told(Event.TEXTS_SHORTENED, shortened)
     older = rounds[:start]
     spare = min(outline_limit, limit - sum(sizes)) if is_strict else outline_limit
     gone = [
@@ -3170,6 +3184,17 @@ def cut_loop(
     left = [shown[index] for index in sorted(shown) if index < start] + rounds[start:]
     view = with_loop_note(replace(view, rounds=left), note)
     return view.told(Event.LOOP_RESULTS_LEFT_OUT, len(gone))
+
+
+def with_results_within(round_: Round, tokens: int, settings: Settings) -> Round:
+    def shortened(message: Message) -> Message:
+        if message["role"] != "tool":
+            return message
+        return with_text(
+            message, clipped(text_of(message), tokens // len(round_.calls), settings)
+        )
+
+    return round_.edited(shortened)
 
 
 def loop_note(calls: list[Call], tokens: int, settings: Settings) -> str:
@@ -3212,7 +3237,10 @@ def standing_rounds(view: View, tokens: int, settings: Settings) -> dict[int, Ro
         if calls := [call for call in round_.calls if is_standing(call, view)]:
             standing[index] = round_.with_calls(calls)._replace(remark=remark)
         elif remark:
-            standing[index] = Round(NO_REPLY, remark=remark)
+            brief = cleared(round_, settings)
+            if not settings.ruler.within(brief.messages, 5 * MARKER_TOKENS):
+                brief = Round(NO_REPLY)
+            standing[index] = brief._replace(remark=remark)
     return standing
 
 
@@ -4845,6 +4873,7 @@ def tool_names(body: Message) -> list[object]:
 # ---- host.catalog --------------------------------------------------------------------
 # The host's list of models, and their stored parameters.
 
+
 async def listed(caller: Caller, model_id: str) -> Message:
     """The model's entry in the host's list, which may live in Redis."""
 
@@ -5278,20 +5307,6 @@ def answer_in(body: Message, valves: Valves) -> str:
     return scrub("\n\n".join(map(text_of, said or [reply])), valves.status_pattern)[0]
 
 
-async def saved_error(caller: Caller) -> str:
-    """What the provider answered, if the reply ended in an error."""
-    if not (caller.version and caller.is_saved and caller.message_id):
-        return ""
-    reply = None
-    with contextlib.suppress(Exception):
-        chats = internal("models.chats", "Chats")
-        reply = await chats.get_message_by_id_and_message_id(
-            caller.chat_id, caller.message_id
-        )
-    error = dig(reply, "error.content") or ""
-    return error if isinstance(error, str) else json.dumps(error, ensure_ascii=False)
-
-
 async def saved_valves(caller: Caller, known: Valves) -> Valves:
     """As they are now: the host hands them to a filter only with a request. A function
     that has been switched off or deleted has the defaults, which summarize nothing."""
@@ -5303,6 +5318,53 @@ async def saved_valves(caller: Caller, known: Valves) -> Valves:
             given = {name: value for name, value in stored.items() if value is not None}
             return Valves(**given) if function and function.is_active else Valves()
     return known
+
+
+# ---- host.failures -------------------------------------------------------------------
+# The error that a reply ended in. No hook is told of it, but the host logs and saves it.
+
+LOGGED_ERRORS: ContextVar[list[str]] = ContextVar("logged_errors")
+
+
+class ErrorWatch(logging.Filter):
+    """Only listens. The host logs a failed request in the task that ran its filters."""
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        if str(record.msg).startswith("Error processing chat payload"):
+            LOGGED_ERRORS.get([]).append(record.getMessage())
+        return True
+
+
+ERROR_WATCH = ErrorWatch("context_filter")
+
+
+def watch_for_errors(caller: Caller) -> list[str]:
+    """A list that gets this task's errors."""
+    logger, errors = logging.getLogger("open_webui.main"), list[str]()
+    if caller.version and ERROR_WATCH not in logger.filters:
+        # The host has no unload hook, so this replaces the watch of an earlier load.
+        others = [
+            f for f in logger.filters if getattr(f, "name", "") != ERROR_WATCH.name
+        ]
+        logger.filters = [*others, ERROR_WATCH]
+    LOGGED_ERRORS.set(errors)
+    return errors
+
+
+async def saved_error(caller: Caller) -> str:
+    """An error in a later round is only saved, where the chat's owner can write too. A
+    reply that is continued keeps the error that it had before."""
+    is_continued = caller.metadata.get("assistant_message_id")
+    if is_continued or not (caller.version and caller.is_saved and caller.message_id):
+        return ""
+    reply = None
+    with contextlib.suppress(Exception):
+        chats = internal("models.chats", "Chats")
+        reply = await chats.get_message_by_id_and_message_id(
+            caller.chat_id, caller.message_id
+        )
+    error = dig(reply, "error.content") or ""
+    return error if isinstance(error, str) else json.dumps(error, ensure_ascii=False)
 
 
 # ---- host.tags -----------------------------------------------------------------------
@@ -6481,17 +6543,16 @@ BYTE_LIMIT = re.compile(
 
 class LessonKeys(NamedTuple):
     of_model: str  # for a limit that the provider stated
+    of_user: str  # for one that this user could have made up
     of_chat: str  # for a guess
 
 
 def lesson_keys(caller: Caller, model: Model) -> LessonKeys:
     """A direct connection's model is its user's alone."""
-    owner = caller.user_id if caller.metadata.get("direct") else ""
-    base = str(model.entry.get("id") or model.ids[:1])
-    return LessonKeys(
-        digest("window", base, owner),
-        digest("window", base, caller.user_id, caller.chat_id),
-    )
+    base, user = str(model.entry.get("id") or model.ids[:1]), caller.user_id
+    owner = user if caller.metadata.get("direct") else ""
+    scopes = ((owner,), (user,), (user, caller.chat_id))
+    return LessonKeys(*(digest("window", base, *scope) for scope in scopes))
 
 
 async def lowered_by_lessons(
@@ -6503,9 +6564,9 @@ async def lowered_by_lessons(
 
 
 def own_limit(error: str, sent: list[Message], settings: Settings) -> int:
-    """The limit that an error states, or 0. It may quote the chat, which has no say."""
+    """The limit that an error states, or 0. It may quote the request, which has no say."""
     told, texts = LIMIT.search(error), settings.ruler.contents(sent)[0]
-    is_quoted = told and any(told[0] in text for text in texts)
+    is_quoted = told and any(told[0] in text for text in [*texts, settings.parameters])
     return 0 if is_quoted else stated_limit(error)
 
 
@@ -6526,15 +6587,22 @@ def lesson_of(error: str, sent: list[Message], settings: Settings) -> Window | N
 
 
 async def learn(
-    error: str, sent: list[Message], settings: Settings, caller: Caller, facts: Facts
+    logged: list[str],
+    sent: Callable[[], list[Message]],
+    settings: Settings,
+    caller: Caller,
+    facts: Facts,
 ) -> Window | None:
-    # A reply that is continued keeps the error that it was saved or imported with.
-    if caller.metadata.get("assistant_message_id"):
+    """From the error that a reply ended in, if there was one."""
+    if not (error := logged[-1] if logged else await saved_error(caller)):
         return None
-    window = await asyncio.to_thread(lesson_of, error[:20_000], sent, settings)
+    window = await asyncio.to_thread(
+        lambda: lesson_of(error[:20_000], sent(), settings)
+    )
     if window:
         keys = lesson_keys(caller, settings.model)
-        key = keys.of_model if window.source == LEARNED else keys.of_chat
+        stated = keys.of_model if logged or caller.is_admin else keys.of_user
+        key = stated if window.source == LEARNED else keys.of_chat
         await facts.set(key, str(window.tokens), LESSON_SECONDS)
         log("window_learned", logging.WARNING, **window._asdict())
     return window
@@ -6645,6 +6713,7 @@ async def session_for(
 # ---- reply.setup ---------------------------------------------------------------------
 # Works out a reply's Settings from the valves, the model and the caller.
 
+BULKY_FIELDS = ("messages", "tools", "files", "metadata")
 MOST_CHARACTERS, MOST_MESSAGES = 100_000_000, 100_000
 
 
@@ -6711,6 +6780,7 @@ async def settings_for(
         headroom=headroom if caller.version and not final else 0,
         typed=caller.typed,
         own_system=caller.own_system,
+        parameters=str({k: v for k, v in body.items() if k not in BULKY_FIELDS}),
     )
 
 
@@ -6973,6 +7043,7 @@ class Reply:
         access = Access(settings, caller, worker)
         self.supply = Supply(worker.jobs, caller, access.route, access.ban)
         self.recall = Recall(settings)
+        self.errors = watch_for_errors(caller)
         self.session: Session | None = None
 
     @classmethod
@@ -7029,7 +7100,8 @@ class Reply:
                 chat, settings, self.caller, self.worker.facts
             )
             body = body | {"user": self.session.id}
-            if not self.session.is_new:
+            is_later_round = self.progress.view and chat.running.replies
+            if is_later_round or not self.session.is_new:
                 chat = Chat(chat.head, chat.turns[len(chat.finished) :])
 
         decision = Decision(self.progress.summary)
@@ -7095,13 +7167,17 @@ class Reply:
             await show_summary(summary, self.progress.chat, self.caller, facts)
 
     async def lesson(self) -> Window | None:
-        can_learn = self.settings.valves.mode not in ("off", "agent")
-        error = await saved_error(self.caller) if can_learn else ""
-        if not error:
+        def sent() -> list[Message]:
+            view = self.progress.view
+            return (
+                everything(view, self.settings) if view else self.progress.chat.messages
+            )
+
+        if self.settings.valves.mode in ("off", "agent"):
             return None
-        view = self.progress.view
-        sent = everything(view, self.settings) if view else self.progress.chat.messages
-        return await learn(error, sent, self.settings, self.caller, self.worker.facts)
+        return await learn(
+            self.errors, sent, self.settings, self.caller, self.worker.facts
+        )
 
     async def prepare_next(self, answer: str | None) -> None:
         """Makes the summary that the next request would otherwise wait for."""

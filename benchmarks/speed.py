@@ -18,9 +18,10 @@ from pathlib import Path
 
 from harness.plugin import load
 from harness.provider import request_tokens
-from harness.workloads import HEAVY_TURN, reading, transcript
+from harness.workloads import HEAVY_TURN, reading, source_code, transcript
 
 HISTORY_TOKENS, LOOP_TOKENS = 1_670_000, 380_000
+SEARCHED_CHARACTERS = 440_000  # 100,000 tokens
 TURNS = 54  # of HEAVY_TURN
 NEXT = {"role": "user", "content": "Go on."}
 TOOLS = [{"type": "function", "function": {"name": "read_file"}}]
@@ -96,12 +97,10 @@ class Bench:
 
     def forget_counts(self):
         self.module.VOCABULARY.counts.clear()
-        self.module.VOCABULARY.weights.clear()
 
     def fresh(self, **valves):
         """A filter that has counted nothing yet, and the metadata of a reply."""
         self.forget_counts()
-        self.module.PREFIXES.clear()
         subject = self.module.Filter()
         subject.valves = subject.Valves(**valves)
         return subject, {"chat_id": "c", "message_id": "m", "tools": {"read_file": {}}}
@@ -111,17 +110,26 @@ class Bench:
         body, base = parsed(text)
         return base, *await timed(subject.inlet(body))
 
-    async def summarized(self, text, restarted=False):
-        """Its summary exists, and is found by a hash of the history. After a restart, the
-        worker has to compute all of that hash."""
+    async def again(self, text):
+        """A chat that this worker has met before, as it has in all but its first turn."""
+        subject, metadata = self.fresh()
+        await subject.request(json.loads(text), __metadata__=dict(metadata))
+        body, base = parsed(text)
+        return base, *await timed(subject.request(body, __metadata__=metadata))
+
+    async def small_window(self, text):
+        subject, _ = self.fresh(context_window=16_000, keep_user_tokens=0)
+        body, base = parsed(text)
+        return base, *await timed(subject.inlet(body))
+
+    async def summarized(self, text):
+        """Its summary exists, and is found by a hash of the history."""
         subject, _ = self.fresh(
             summary_model="summarizer", summary_base_url=self.gateway.url
         )
         await subject.inlet(json.loads(text))
         self.gateway.reset()
         self.forget_counts()
-        if restarted:
-            self.module.PREFIXES.clear()
         body, base = parsed(text)
         return base, *await timed(subject.inlet(body))
 
@@ -167,7 +175,6 @@ async def cases(bench, history, loop):
         "inlet, tool messages": lambda: bench.inlet(tools),
         "inlet, details blocks": lambda: bench.inlet(blocks),
         "inlet, with a summary": lambda: bench.summarized(tools),
-        "inlet, with a summary after a restart": lambda: bench.summarized(tools, True),
     } | {
         "request, late round" + " that cuts" * cuts: partial(bench.late_round, *pair)
         for cuts, pair in sorted(rounds.items())
@@ -178,8 +185,20 @@ async def built_cases(bench, turns, rounds):
     history = reading([HEAVY_TURN] * turns).messages()
     tools = wire([*history, NEXT])
     chatty = wire([*reading([[1200] * 5] * turns * 2).messages(), NEXT])
+    prose = source_code(0, SEARCHED_CHARACTERS * turns // TURNS)
+    asked = {"role": "user", "content": f"Where is the {QUERIES[0]}?"}
+    document = wire(
+        [asked | {"content": f'<source id="1">{prose}</source>\n{asked["content"]}'}]
+    )
+    replies = (prose[at : at + 2000] for at in range(0, len(prose), 2000))
+    said = [
+        m for text in replies for m in (NEXT, {"role": "assistant", "content": text})
+    ]
+    searched = wire([*said, asked])
     return await cases(bench, history, reading([[8000] * rounds]).messages()[:-1]) | {
         "inlet, many small results": lambda: bench.inlet(chatty),
+        "inlet, a document to fit": lambda: bench.small_window(document),
+        "inlet, a history to search": lambda: bench.small_window(searched),
         "recall, first search": lambda: bench.recall(tools, later=False),
         "recall, slowest later search": lambda: bench.recall(tools, later=True),
     }
@@ -237,6 +256,7 @@ async def measure_transcripts(bench, paths, repeats):
         loop = [NEXT, *grown(rounds, LOOP_TOKENS)]
         timings = await cases(bench, grown(whole, HISTORY_TOKENS), loop) | {
             "inlet, as it is": partial(bench.inlet, wire([*whole, NEXT])),
+            "request, met before": partial(bench.again, wire([*whole, NEXT])),
             "inlet, three turns": partial(bench.inlet, wire([*work.messages(), NEXT])),
         }
         for name, case in timings.items():

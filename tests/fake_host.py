@@ -364,8 +364,9 @@ class SavedChat:
         del self.host.chats[self.id]
         self.host.db.execute("DELETE FROM chat WHERE id = ?", [self.id])
 
-    def start(self, answer="Done.", error=None, **options):
-        """Begins a reply to the current message."""
+    def start(self, answer="Done.", error=None, logged=True, **options):
+        """Begins a reply to the current message. An error that is not `logged` is one of a
+        later round, or one that the user wrote into the chat."""
         history, question = replayed(self.path), self.path[-1]
         self.add(reply(""))
         saved = self.messages[self.current]
@@ -379,6 +380,9 @@ class SavedChat:
         def finish():
             if error:
                 saved["error"] = {"content": error}
+                if logged:
+                    log = logging.getLogger("open_webui.main")
+                    log.error("Error processing chat payload: %s", error)
                 return None
             loop = itertools.chain(*options.get("rounds", ()))
             saved.update(content=answer, output=[*loop, reply(answer)])

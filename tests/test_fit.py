@@ -151,6 +151,14 @@ async def test_history_is_dropped_in_steps_as_a_chat_grows(make):
     assert 1 < len(set(firsts)) <= 8
 
 
+async def test_a_huge_result_keeps_its_ends_through_the_next_small_rounds(make):
+    loop = [user(), *used(HUGE), *used("ok", key="c2"), *used("ok", key="c3")]
+    sent = await inlet(make(context_window=32_000), loop)
+    assert sent[2]["content"].startswith(HUGE[:9000])
+    assert sent[2]["content"].endswith(HUGE[-4000:])
+    assert sent[3:] == loop[3:]
+
+
 async def test_a_huge_old_question_loses_its_middle_not_its_neighbours(make):
     sent = await inlet(
         make(),

@@ -111,3 +111,22 @@ async def test_a_limit_that_the_request_was_far_below_is_not_believed(fake_host)
     host = fake_host()
     await host.chat(talk(1)).ask(error=STATED)
     assert await host.window() == (128_000, "assumed")
+
+
+async def test_an_error_that_a_user_could_have_written_lowers_only_their_chats(
+    fake_host,
+):
+    host = fake_host()
+    await host.chat(LONG).ask(error=STATED, logged=False)
+    assert await size_of_another_chat(host) < 16_384
+    assert request_tokens((await host.chat(LONG, owner=ADMIN).ask()).body) > 24_000
+    await host.chat(LONG, owner=ADMIN).ask(error=STATED, logged=False)
+    assert await host.window() == (16_384, "learned")
+
+
+async def test_an_error_that_quotes_a_parameter_teaches_no_other_chat(fake_host):
+    host = fake_host()
+    await host.chat(LONG).ask(
+        error=f"Bad value: {STATED}", reasoning={"effort": STATED}
+    )
+    assert await size_of_another_chat(host) > 24_000

@@ -201,14 +201,17 @@ async def test_ollama_is_asked_rarely_and_an_idle_model_keeps_its_window(
     fake_host, local, clock
 ):
     host = fake_host()
+    serve_ollama(host, local)
+    await host.chat().ask(model=LLAMA)
     serve_ollama(host, local, loaded=8192)
+    clock.skip(2)
     for _ in range(3):
         await host.chat().ask(model=LLAMA)
-    assert local.asked.count("/api/ps") == 1
+    assert local.asked.count("/api/ps") == 2
     serve_ollama(host, local)
     clock.skip(600)
     assert await host.window(LLAMA) == (8192, "last loaded")
-    assert local.asked.count("/api/ps") == 2
+    assert local.asked.count("/api/ps") == 3
 
 
 @pytest.mark.parametrize(

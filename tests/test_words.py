@@ -73,7 +73,7 @@ async def test_words_inside_the_running_turn_outlast_its_cut(make):
         *loop[20:],
     ]
     sent = await Session(make(context_window=16_000)).request(came)
-    assert len(sent) < len(came) / 2
+    assert request_tokens({"messages": sent}) < 14_000
     assert [m for m in sent if m["role"] == "user"] == [
         user("task"),
         user("no force push"),

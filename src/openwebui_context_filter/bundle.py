@@ -22,7 +22,7 @@ MODULES = """
     report
     routes.errors routes.answers routes.transport routes.route routes.direct routes.pipe
     host.version host.caller host.catalog host.connections host.servers host.routing
-    host.saved host.tags host.database host.facts
+    host.saved host.failures host.tags host.database host.facts
     summary.prompt summary.judge summary.summarizer summary.table summary.store
     summary.plan summary.backlog summary.jobs summary.forecast summary.supply
     summary.showing
@@ -96,7 +96,9 @@ def bundle(folder: Path = PLUGIN, modules: str = MODULES) -> str:
         title = f"---- {module} ".ljust(86, "-") + f"\n{ast.get_docstring(tree)}"
         comment = "\n".join(f"# {line}".rstrip() for line in title.splitlines())
         body = "\n".join(source.splitlines()[body_line or tree.body[0].end_lineno :])
-        gap = "\n" if body.lstrip().startswith(("def ", "class ", "@")) else ""
+        gap = (
+            "\n" if body.lstrip().startswith(("def ", "async ", "class ", "@")) else ""
+        )
         sections.append(f"{comment}\n\n{gap}{body.strip()}\n")
     lines = [f"import {name}" for name in sorted(plain)]
     lines += [from_import(module, sorted(named[module])) for module in sorted(named)]

@@ -4,7 +4,7 @@ import pytest
 
 from harness.callers import ApiCaller, TemporaryChat, add_model, as_new_user
 from harness.gateway import Raw
-from harness.openwebui import NEWEST, Chat
+from harness.openwebui import NEWEST, Chat, until
 from harness.workloads import reading
 from tests.chats import reply, talk, user
 
@@ -57,6 +57,16 @@ def test_an_unannounced_window_overflows_once_and_never_again(host, gateway, mod
     for caller in (TemporaryChat, ApiCaller):
         caller(host, model).send([*LONG, user()])
     assert overflows(gateway) == [True, False, False, False, False]
+
+
+@pytest.mark.parametrize("caller", [{}, {"chat_id": "local:s", "id": "m"}])
+def test_an_api_caller_or_a_temporary_chat_teaches_too(host, gateway, model, caller):
+    gateway.window = WINDOW
+    for _ in range(2):
+        body = {"model": model, "messages": [*LONG, user()]} | caller
+        host.http.post("/api/chat/completions", json=body)
+        until(lambda: "window_learned" in host.new_log())
+    assert overflows(gateway) == [True, False]
 
 
 def test_a_user_is_told_to_try_again_and_nothing_of_settings(host, gateway, model):

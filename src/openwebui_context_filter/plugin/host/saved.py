@@ -2,12 +2,11 @@
 
 import asyncio
 import contextlib
-import json
 from collections.abc import Iterable
 
 from ..chat.blocks import scrub
 from ..chat.identity import prefixes_of
-from ..chat.messages import Message, dig, text_of
+from ..chat.messages import Message, text_of
 from ..chat.turns import NO_LINES, parse
 from ..settings.valves import Valves
 from .caller import Caller
@@ -48,20 +47,6 @@ def answer_in(body: Message, valves: Valves) -> str:
     reply = (body.get("messages") or [{}])[-1]
     said = [item for item in reply.get("output") or [] if item.get("type") == "message"]
     return scrub("\n\n".join(map(text_of, said or [reply])), valves.status_pattern)[0]
-
-
-async def saved_error(caller: Caller) -> str:
-    """What the provider answered, if the reply ended in an error."""
-    if not (caller.version and caller.is_saved and caller.message_id):
-        return ""
-    reply = None
-    with contextlib.suppress(Exception):
-        chats = internal("models.chats", "Chats")
-        reply = await chats.get_message_by_id_and_message_id(
-            caller.chat_id, caller.message_id
-        )
-    error = dig(reply, "error.content") or ""
-    return error if isinstance(error, str) else json.dumps(error, ensure_ascii=False)
 
 
 async def saved_valves(caller: Caller, known: Valves) -> Valves:

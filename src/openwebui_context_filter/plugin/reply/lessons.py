@@ -3,12 +3,14 @@
 import asyncio
 import logging
 import re
+from collections.abc import Callable
 from typing import NamedTuple
 
 from ..chat.identity import digest
 from ..chat.messages import Message
 from ..host.caller import Caller
 from ..host.facts import Facts
+from ..host.failures import saved_error
 from ..report import log
 from ..routes.errors import LIMIT, OVERFLOW, RATE_LIMIT, stated_limit
 from ..settings.models import Model
@@ -25,17 +27,16 @@ BYTE_LIMIT = re.compile(
 
 class LessonKeys(NamedTuple):
     of_model: str  # for a limit that the provider stated
+    of_user: str  # for one that this user could have made up
     of_chat: str  # for a guess
 
 
 def lesson_keys(caller: Caller, model: Model) -> LessonKeys:
     """A direct connection's model is its user's alone."""
-    owner = caller.user_id if caller.metadata.get("direct") else ""
-    base = str(model.entry.get("id") or model.ids[:1])
-    return LessonKeys(
-        digest("window", base, owner),
-        digest("window", base, caller.user_id, caller.chat_id),
-    )
+    base, user = str(model.entry.get("id") or model.ids[:1]), caller.user_id
+    owner = user if caller.metadata.get("direct") else ""
+    scopes = ((owner,), (user,), (user, caller.chat_id))
+    return LessonKeys(*(digest("window", base, *scope) for scope in scopes))
 
 
 async def lowered_by_lessons(
@@ -47,9 +48,9 @@ async def lowered_by_lessons(
 
 
 def own_limit(error: str, sent: list[Message], settings: Settings) -> int:
-    """The limit that an error states, or 0. It may quote the chat, which has no say."""
+    """The limit that an error states, or 0. It may quote the request, which has no say."""
     told, texts = LIMIT.search(error), settings.ruler.contents(sent)[0]
-    is_quoted = told and any(told[0] in text for text in texts)
+    is_quoted = told and any(told[0] in text for text in [*texts, settings.parameters])
     return 0 if is_quoted else stated_limit(error)
 
 
@@ -70,15 +71,22 @@ def lesson_of(error: str, sent: list[Message], settings: Settings) -> Window | N
 
 
 async def learn(
-    error: str, sent: list[Message], settings: Settings, caller: Caller, facts: Facts
+    logged: list[str],
+    sent: Callable[[], list[Message]],
+    settings: Settings,
+    caller: Caller,
+    facts: Facts,
 ) -> Window | None:
-    # A reply that is continued keeps the error that it was saved or imported with.
-    if caller.metadata.get("assistant_message_id"):
+    """From the error that a reply ended in, if there was one."""
+    if not (error := logged[-1] if logged else await saved_error(caller)):
         return None
-    window = await asyncio.to_thread(lesson_of, error[:20_000], sent, settings)
+    window = await asyncio.to_thread(
+        lambda: lesson_of(error[:20_000], sent(), settings)
+    )
     if window:
         keys = lesson_keys(caller, settings.model)
-        key = keys.of_model if window.source == LEARNED else keys.of_chat
+        stated = keys.of_model if logged or caller.is_admin else keys.of_user
+        key = stated if window.source == LEARNED else keys.of_chat
         await facts.set(key, str(window.tokens), LESSON_SECONDS)
         log("window_learned", logging.WARNING, **window._asdict())
     return window

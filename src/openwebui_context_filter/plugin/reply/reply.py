@@ -10,7 +10,7 @@ from ..chat.tokens import CL100K
 from ..chat.turns import Chat, parse
 from ..host.caller import Caller
 from ..host.catalog import model_of
-from ..host.saved import saved_error
+from ..host.failures import watch_for_errors
 from ..recall.tool import RECALL_SPEC, Recall
 from ..report import log
 from ..settings.settings import Settings
@@ -61,6 +61,7 @@ class Reply:
         access = Access(settings, caller, worker)
         self.supply = Supply(worker.jobs, caller, access.route, access.ban)
         self.recall = Recall(settings)
+        self.errors = watch_for_errors(caller)
         self.session: Session | None = None
 
     @classmethod
@@ -117,7 +118,8 @@ class Reply:
                 chat, settings, self.caller, self.worker.facts
             )
             body = body | {"user": self.session.id}
-            if not self.session.is_new:
+            is_later_round = self.progress.view and chat.running.replies
+            if is_later_round or not self.session.is_new:
                 chat = Chat(chat.head, chat.turns[len(chat.finished) :])
 
         decision = Decision(self.progress.summary)
@@ -183,13 +185,17 @@ class Reply:
             await show_summary(summary, self.progress.chat, self.caller, facts)
 
     async def lesson(self) -> Window | None:
-        can_learn = self.settings.valves.mode not in ("off", "agent")
-        error = await saved_error(self.caller) if can_learn else ""
-        if not error:
+        def sent() -> list[Message]:
+            view = self.progress.view
+            return (
+                everything(view, self.settings) if view else self.progress.chat.messages
+            )
+
+        if self.settings.valves.mode in ("off", "agent"):
             return None
-        view = self.progress.view
-        sent = everything(view, self.settings) if view else self.progress.chat.messages
-        return await learn(error, sent, self.settings, self.caller, self.worker.facts)
+        return await learn(
+            self.errors, sent, self.settings, self.caller, self.worker.facts
+        )
 
     async def prepare_next(self, answer: str | None) -> None:
         """Makes the summary that the next request would otherwise wait for."""

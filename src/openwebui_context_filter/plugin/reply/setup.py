@@ -19,6 +19,7 @@ from .agent import AGENT_VALVES
 from .lessons import lowered_by_lessons
 from .worker import Worker
 
+BULKY_FIELDS = ("messages", "tools", "files", "metadata")
 MOST_CHARACTERS, MOST_MESSAGES = 100_000_000, 100_000
 
 
@@ -85,4 +86,5 @@ async def settings_for(
         headroom=headroom if caller.version and not final else 0,
         typed=caller.typed,
         own_system=caller.own_system,
+        parameters=str({k: v for k, v in body.items() if k not in BULKY_FIELDS}),
     )

@@ -68,6 +68,8 @@ class Model:
         """Its tokens for each one that its ruler counts, at worst."""
         if self.is_claude:
             return 1.55 if self.is_claude_since(4.7) else 1.25
+        if "smol" in self.family:
+            return 1.8  # its vocabulary is small and English
         return 1.4 if SMALL_VOCABULARY.search(self.family) else 1.1
 
     @cached_property

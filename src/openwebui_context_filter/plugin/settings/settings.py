@@ -25,6 +25,7 @@ class Settings:
     headroom: int = 0  # tokens for the tools and results that it adds afterwards
     typed: str = ""  # the running message without what the host added, if it tells
     own_system: str = ""  # the same for the system text
+    parameters: str = ""  # the request's other fields, which an error may quote
 
     @property
     def ruler(self) -> Ruler:

@@ -4,7 +4,7 @@ the limit alone, so later requests repeat it and the provider's cache holds."""
 from dataclasses import replace
 
 from ..chat.calls import Call
-from ..chat.messages import Message, flat, framed, reasoning_of, text_of
+from ..chat.messages import Message, flat, framed, reasoning_of, text_of, with_text
 from ..chat.rounds import Round
 from ..settings.settings import Settings
 from .notes import ID_CHARACTERS, Names, tool_note
@@ -28,19 +28,30 @@ def cut_loop(
 ) -> View:
     """The newest rounds whole, behind an outline of those before them. Unless the limit
     `is_strict`, a newest round that fills it does not crowd out the outline."""
-    ruler, rounds = settings.ruler, view.rounds
+    ruler, rounds = settings.ruler, list(view.rounds)
     standing = standing_rounds(view, limit // 8, settings)
     limit -= ruler.size(flat(round_.messages for round_ in standing.values()))
     outline_limit = min(limit // 6, OUTLINE_TOKENS)
     # A turn that has overflowed is a long one, and each round pays for all that stays.
     most = min((limit - outline_limit) * 9 // 10, settings.window.tokens // 2)
-    start = first_whole_round([ruler.rough(round_.messages) for round_ in rounds], most)
+    weights = [ruler.rough(round_.messages) for round_ in rounds]
+    # A result that could never be whole stays for a while as its head and tail.
+    outsized = [
+        n for n, weight in enumerate(weights[:-1]) if is_strict and weight > limit
+    ]
+    for index in outsized:
+        weights[index] = most // 2
+    start = first_whole_round(weights, most)
+    for index in outsized:
+        if index >= start:
+            rounds[index] = with_results_within(rounds[index], most // 2, settings)
     sizes = [ruler.size(round_.messages, limit) for round_ in rounds[start:]]
     # The rough sizes may have been too low.
     while len(sizes) > 1 and sum(sizes) > limit - outline_limit:
         start, sizes = start + 1, sizes[1:]
     if not start:
-        return view
+        shortened = len(outsized) + view.events.get(Event.TEXTS_SHORTENED, 0)
+        return replace(view, rounds=rounds).told(Event.TEXTS_SHORTENED, shortened)
     older = rounds[:start]
     spare = min(outline_limit, limit - sum(sizes)) if is_strict else outline_limit
     gone = [
@@ -51,6 +62,17 @@ def cut_loop(
     left = [shown[index] for index in sorted(shown) if index < start] + rounds[start:]
     view = with_loop_note(replace(view, rounds=left), note)
     return view.told(Event.LOOP_RESULTS_LEFT_OUT, len(gone))
+
+
+def with_results_within(round_: Round, tokens: int, settings: Settings) -> Round:
+    def shortened(message: Message) -> Message:
+        if message["role"] != "tool":
+            return message
+        return with_text(
+            message, clipped(text_of(message), tokens // len(round_.calls), settings)
+        )
+
+    return round_.edited(shortened)
 
 
 def loop_note(calls: list[Call], tokens: int, settings: Settings) -> str:
@@ -93,7 +115,10 @@ def standing_rounds(view: View, tokens: int, settings: Settings) -> dict[int, Ro
         if calls := [call for call in round_.calls if is_standing(call, view)]:
             standing[index] = round_.with_calls(calls)._replace(remark=remark)
         elif remark:
-            standing[index] = Round(NO_REPLY, remark=remark)
+            brief = cleared(round_, settings)
+            if not settings.ruler.within(brief.messages, 5 * MARKER_TOKENS):
+                brief = Round(NO_REPLY)
+            standing[index] = brief._replace(remark=remark)
     return standing
 
 
