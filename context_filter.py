@@ -97,7 +97,7 @@ Message = dict[str, Any]
 TOOL_IMAGES = "Here are the images from the tool results above."
 FILE_TAGS = re.compile(r"\A<attached_files>\n.*?</attached_files>\s*", re.DOTALL)
 UNDERSTOOD = {"role": "assistant", "content": "Understood."}
-REASONING_KEYS = ("reasoning_content", "reasoning_details", "reasoning", "thinking")
+REASONING_KEYS = {"reasoning_content", "reasoning_details", "reasoning", "thinking"}
 
 
 def flat(groups: Iterable[Iterable[Value]]) -> list[Value]:
@@ -118,11 +118,13 @@ def leaves(data: object) -> list[tuple[str, object]]:
     found, queue = [], [("", data)]
     for path, value in queue:
         if isinstance(value, dict):
-            queue += [(f"{path[-200:]}.{key}", item) for key, item in value.items()]
+            outer = path and f"{path[-200:]}."
+            for key, item in value.items():
+                queue.append((outer + key, item))
         elif isinstance(value, list):
             queue += [(path, item) for item in value]
         else:
-            found.append((path[1:], value))
+            found.append((path, value))
     return found
 
 
@@ -158,7 +160,7 @@ def address_of(part: Message) -> str:
 
 
 def reasoning_of(message: Message) -> Message:
-    return {key: message[key] for key in REASONING_KEYS if key in message}
+    return {key: message[key] for key in message if key in REASONING_KEYS}
 
 
 def blank(text: str) -> bool:
@@ -330,7 +332,8 @@ def pixels_of(url: str) -> int:
 MESSAGE_TOKENS, CALL_TOKENS = 4, 12
 LEAST_IMAGE_TOKENS, USUAL_IMAGE_TOKENS = 300, 1600
 SLICE = 2000  # tiktoken 0.12 is quadratic in the length of one unbroken word
-SPOT, LEAST_SPOTS, MOST_SPOTS = 96, 3, 32
+READ_AT_ONCE = 32  # messages
+SPOT, LEAST_SPOTS, MOST_SPOTS = 64, 3, 24
 DIGIT_GROUP = re.compile(r"[0-9]{2,3}")
 
 # UTF-8 bytes by kind. A lead byte tells the script.
@@ -454,28 +457,38 @@ class Ruler:
             else:
                 texts.append(text_of(message))
                 fixed += sum(map(self.image, media_of(message)))
-            if message.get("role") == "assistant" and len(message) > 1 + bool(content):
+            if message.get("role") == "assistant":
                 for call in message.get("tool_calls") or ():
                     texts += name_and_arguments(call)
                     fixed += CALL_TOKENS
-                if reasoning := reasoning_of(message):
-                    texts += [v for _, v in leaves(reasoning) if isinstance(v, str)]
+                if not REASONING_KEYS.isdisjoint(message):
+                    values = leaves(reasoning_of(message))
+                    texts += [value for _, value in values if isinstance(value, str)]
         return texts, fixed
 
-    def size(self, messages: Iterable[Message], limit: float = math.inf) -> int:
+    def size(self, messages: list[Message], limit: float = math.inf) -> int:
         """Stops counting once past `limit`."""
-        texts, total = self.contents(messages)
-        for text in reversed(texts):
-            if total > limit:
-                break
-            total += self.count(text, limit - total)
-        return total
+        return self._total(messages, limit, self.count)
 
     def within(self, messages: list[Message], limit: int) -> bool:
         """A token is at least one byte, so most requests need no counting at all."""
-        texts, fixed = self.contents(messages)
-        most = fixed + sum(len(t) if t.isascii() else 3 * len(t) for t in texts)
-        return most <= limit or self.size(messages, limit) <= limit
+        in_bytes = self._total(
+            messages, limit, lambda t, _: len(t) * (1 if t.isascii() else 3)
+        )
+        return in_bytes <= limit or self.size(messages, limit) <= limit
+
+    def _total(
+        self, messages: list[Message], limit: float, count: Callable[[str, float], int]
+    ) -> int:
+        total = 0
+        for end in range(len(messages), 0, -READ_AT_ONCE):
+            texts, fixed = self.contents(messages[max(0, end - READ_AT_ONCE) : end])
+            total += fixed
+            for text in filter(None, reversed(texts)):
+                if total > limit:
+                    return total
+                total += count(text, limit - total)
+        return total
 
     def rough(self, messages: Iterable[Message]) -> int:
         """For text that is not worth reading whole."""
@@ -502,7 +515,7 @@ class Ruler:
         return reach
 
 
-CL100K = Ruler()
+CL100K, HUNGRY = Ruler(), Ruler(splits_digits=True)
 
 
 # ---- chat.values ---------------------------------------------------------------------
@@ -539,7 +552,7 @@ BARE_ID = re.compile(
     re.ASCII,
 )
 # Starts with a literal, which lets the search skip ahead quickly.
-FROM_A_SLASH = re.compile(r"/[\w./@~+%#?=&-]{2,300}+", re.ASCII)
+FROM_A_SLASH = re.compile(r"/(?:/[\w.-]{1,99}+:\d{2,5})?[\w./@~+%#?=&-]*+", re.ASCII)
 BEFORE_A_SLASH = re.compile(r":s?ptth|[\w.@~-]{0,60}", re.ASCII)  # read backwards
 FILE_NAME = re.compile(r"/[^/?]*\.[A-Za-z]\w{0,7}\Z")
 WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
@@ -575,18 +588,23 @@ def paths_in(text: str) -> Iterator[str]:
     """Paths of files, and web addresses."""
     seen = set()
     for found in FROM_A_SLASH.finditer(text):
-        if found[0] in seen:
+        if not 3 < len(rest := found[0].rstrip(".")) <= 300 or rest in seen:
             continue
-        seen.add(found[0])
-        before = text[max(0, found.start() - 60) : found.start()].rpartition("\\n")[2]
-        lead = BEFORE_A_SLASH.match(before[::-1])
-        path = (lead[0][::-1] if lead else "") + found[0].rstrip(".")
-        path = re.sub(r"\A[ab]/(?=.*/)", "", path)  # as a diff spells it
-        is_file = FILE_NAME.search(path) and "/" in path[1:]
-        if is_file or path.startswith(("http://", "https://")):
-            if not is_sentence(path, most_words=5) and not SECRET_KEY.search(
-                path.partition("?")[2]
-            ):
+        seen.add(rest)
+        if rest.startswith("//") or FILE_NAME.search(rest):
+            before = text[max(0, found.start() - 60) : found.start()].rpartition("\\n")[
+                2
+            ]
+            lead = BEFORE_A_SLASH.match(before[::-1])
+            path = (lead[0][::-1] if lead else "") + rest
+            path = (
+                path[2:] if path.startswith(("a/", "b/")) and "/" in path[2:] else path
+            )  # a diff's
+            is_whole = (
+                path.startswith("http") if rest.startswith("//") else "/" in path[1:]
+            )
+            has_secret = "?" in path and SECRET_KEY.search(path.partition("?")[2])
+            if is_whole and not has_secret and not is_sentence(path, most_words=5):
                 yield path
 
 
@@ -650,6 +668,17 @@ SCANNED_CHARACTERS, FILE_CHARACTERS = 16_000, 2000
 NESTED = re.compile(r"[{\[]")
 
 
+# The same few keys come with every call.
+is_resource = lru_cache(1024)(RESOURCE_KEY.search)
+is_subject = lru_cache(1024)(SUBJECT_KEY.search)
+
+
+@lru_cache(1024)
+def shown_key(path: str) -> str:
+    """Empty for a secret."""
+    return "" if SECRET_KEY.search(path) else path.rpartition(".")[2] or "value"
+
+
 def json_or_none(text: str) -> Any:
     try:
         return json.loads(text)
@@ -697,22 +726,31 @@ class Call:
     def inputs(self) -> list[tuple[str, str]]:
         """The texts and numbers in its arguments, each with its key, without secrets."""
         return [
-            (path.rpartition(".")[2], str(value))
+            (key, str(value))
             for path, value in leaves(self.parsed)
-            if type(value) in (str, int) and value != "" and not SECRET_KEY.search(path)
+            if type(value) in (str, int) and value != "" and (key := shown_key(path))
         ]
 
     @cached_property
     def targets(self) -> list[str]:
         """The files, addresses and ids that it was given."""
-        named = (value for key, value in self.inputs if RESOURCE_KEY.search(key))
-        return [value for value in named if len(value) <= 400 and "\n" not in value]
+        return [
+            v
+            for key, v in self.inputs
+            if is_resource(key) and len(v) <= 400 and "\n" not in v
+        ]
 
     @property
     def subject(self) -> str:
         """What it was run on."""
-        named = (value for key, value in self.inputs if SUBJECT_KEY.search(key))
-        return next(named, "") or [*self.targets, *(v for _, v in self.inputs), ""][0]
+        for key, value in self.inputs:
+            if is_subject(key):
+                return value
+        return (
+            self.targets[0]
+            if self.targets
+            else self.inputs[0][1] if self.inputs else ""
+        )
 
     @cached_property
     def values(self) -> list[str]:
@@ -985,7 +1023,8 @@ def scrub(text: str, status: re.Pattern[str]) -> tuple[str, list[Block]]:
 CALL_KEYS = ("tool_calls", "function_call")
 
 
-class Round(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Round:
     """An assistant message, its calls, the images that they returned, and what the user
     said before the model could answer them."""
 
@@ -994,10 +1033,15 @@ class Round(NamedTuple):
     images: Message | None = None
     remark: Message | None = None
 
-    @property
+    @cached_property
     def messages(self) -> list[Message]:
         after = [*[call.answer for call in self.calls], self.images, self.remark]
         return [self.opener, *filter(None, after)]
+
+    @cached_property
+    def weight(self) -> int:
+        """A rough size to place cuts by, for any model."""
+        return HUNGRY.rough(self.messages)
 
     def edited(self, edit: Callable[[Message], Message]) -> "Round":
         """With `edit` applied to each of its messages, in their order."""
@@ -1015,7 +1059,7 @@ class Round(NamedTuple):
 
     def with_calls(self, calls: Sequence[Call]) -> "Round":
         if len(calls) == len(self.calls) > 0:
-            return self._replace(calls=tuple(calls))
+            return self
         opener = {k: v for k, v in self.opener.items() if k not in CALL_KEYS}
         if calls:
             wanted = {id(call.sent) for call in calls}
@@ -1026,7 +1070,7 @@ class Round(NamedTuple):
     def only(self, kept: Container[Call]) -> "Round":
         """As a finished turn shows it, with only these calls."""
         calls = [call for call in self.calls if call in kept and call.is_replayable]
-        unsigned = self._replace(opener=without_signatures(self.opener))
+        unsigned = replace(self, opener=without_signatures(self.opener))
         return unsigned.with_calls(calls)
 
 
@@ -1037,30 +1081,28 @@ def paired(opener: Message, results: list[Message]) -> tuple[Call, ...]:
     waiting: dict[object, list[Message]] = {}
     for sent in reversed(opener.get("tool_calls") or ()):
         waiting.setdefault(sent.get("id"), []).append(sent)
-    calls = [
-        Call.native(asked.pop(), result)
-        for result in results
-        if (asked := waiting.get(result.get("tool_call_id")))
-    ]
-    return *calls, *[
-        Call.native(sent, None) for rest in waiting.values() for sent in rest
-    ]
+    calls = []
+    for result in results:
+        if asked := waiting.get(result.get("tool_call_id")):
+            calls.append(Call.native(asked.pop(), result))
+    for rest in waiting.values():
+        calls += [Call.native(sent, None) for sent in rest] if rest else ()
+    return tuple(calls)
 
 
 def rounds_of(replies: list[Message]) -> Iterator[Round]:
     starts = [n for n, message in enumerate(replies) if message["role"] == "assistant"]
     for start, end in pairwise([*starts, len(replies)]):
-        opener, rest = replies[start], replies[start + 1 : end]
-        said = [message for message in rest if message["role"] == "user"]
-        results = [message for message in rest if message["role"] != "user"]
-        images = [message for message in said if is_tool_images(message)]
-        remarks = [message for message in said if not is_tool_images(message)]
-        yield Round(
-            opener,
-            paired(opener, results),
-            images[-1] if images else None,
-            joined(remarks) if remarks else None,
-        )
+        results, remarks, images = [], [], None
+        for message in replies[start + 1 : end]:
+            if message["role"] != "user":
+                results.append(message)
+            elif is_tool_images(message):
+                images = message
+            else:
+                remarks.append(message)
+        remark = joined(remarks) if remarks else None
+        yield Round(replies[start], paired(replies[start], results), images, remark)
 
 
 def mended(rounds: Iterable[Round]) -> list[Round]:
@@ -1072,7 +1114,7 @@ def mended(rounds: Iterable[Round]) -> list[Round]:
             round_ = round_.with_calls([call for call in round_.calls if call.answer])
         if round_.calls or round_.remark:
             if plain:
-                round_ = round_._replace(opener=joined([*plain, round_.opener]))
+                round_ = replace(round_, opener=joined([*plain, round_.opener]))
             sound.append(round_)
             plain = []
         elif not is_empty(round_.opener):
@@ -1088,18 +1130,22 @@ def split(
     `ends` holds how many calls each had, and the id of its last."""
     before = 0
     for round_ in rounds:
-        start = 0
-        for end, call in enumerate(round_.calls[:-1], 1):
+        calls, edges = round_.calls, []
+        for end, call in enumerate(calls[:-1], 1):
             if call.sent and (before + end, call.sent.get("id")) in ends:
-                yield round_.with_calls(round_.calls[start:end])._replace(remark=None)
-                silent = {"role": "assistant", "content": ""}
-                opener = silent | {"tool_calls": round_.opener["tool_calls"]}
-                round_, start = round_._replace(opener=opener), end
-        before += len(round_.calls)
-        if start:
-            round_ = round_.with_calls(round_.calls[start:])._replace(
-                images=round_.images
-            )
+                edges.append(end)
+        before += len(calls)
+        opener = round_.opener
+        for start, end in pairwise([0, *edges]) if edges else ():
+            yield Round(opener, calls).with_calls(calls[start:end])
+            opener = {
+                "role": "assistant",
+                "content": "",
+                "tool_calls": opener["tool_calls"],
+            }
+        if edges:
+            last = Round(opener, calls).with_calls(calls[edges[-1] :])
+            round_ = replace(round_, opener=last.opener, calls=last.calls)
         yield round_
 
 
@@ -1120,7 +1166,7 @@ def without_lead_in(round_: Round) -> Round:
     start = max(map(text.rfind, (". ", "! ", "\n"))) + 1
     if not round_.calls or not LEAD_IN.fullmatch(text[start:].strip()):
         return round_
-    return round_._replace(opener=with_text(round_.opener, text[:start].rstrip()))
+    return replace(round_, opener=with_text(round_.opener, text[:start].rstrip()))
 
 
 def prose_of(rounds: list[Round]) -> str:
@@ -1136,6 +1182,9 @@ class Turn:
     question: Message
     replies: list[Message]
     status_lines: re.Pattern[str]
+    known: tuple[int, list[Round]] | None = (
+        None  # the rounds of its first so many replies
+    )
 
     @property
     def messages(self) -> list[Message]:
@@ -1147,16 +1196,25 @@ class Turn:
 
     @cached_property
     def rounds(self) -> list[Round]:
-        return list(rounds_of(self.replies))
+        read, rounds = self.known or (0, [])
+        return [*rounds, *rounds_of(self.replies[read:])]
+
+    def after(self, earlier: "Turn") -> "Turn":
+        """The same turn, which need not read again what it has in common with `earlier`."""
+        read = len(earlier.replies)
+        goes_on = self.replies[read:] and self.replies[read]["role"] == "assistant"
+        is_same = goes_on and self.replies[:read] == earlier.replies
+        return replace(self, known=(read, earlier.rounds)) if is_same else self
 
     @cached_property
     def scrubbed(self) -> list[tuple[Round, list[Block]]]:
         """Each round with only prose for its text, and the blocks that stood in it."""
         found = []
         for round_ in self.rounds:
-            prose, blocks = scrub(text := text_of(round_.opener), self.status_lines)
+            text = text_of(round_.opener)
+            prose, blocks = scrub(text, self.status_lines) if text else (text, [])
             if prose is not text:
-                round_ = round_._replace(opener=with_text(round_.opener, prose))
+                round_ = replace(round_, opener=with_text(round_.opener, prose))
             found.append((round_, blocks))
         return found
 
@@ -1190,12 +1248,15 @@ class Turn:
             [*(b.call for b in blocks), *r.calls] for r, blocks in self.scrubbed
         )
 
-    @cached_property
-    def tool_names(self) -> set[str]:
-        """Of its native calls, without reading the turn."""
-        sent = flat([m["tool_calls"] for m in self.replies if m.get("tool_calls")])
-        names = {str((call.get("function") or {}).get("name")) for call in sent}
-        return {call.name for call in self.calls} if "call_tool" in names else names
+    def may_call(self, is_wanted: Callable[[str], object]) -> bool:
+        """A quick look at the names of its native calls, without reading the turn."""
+        for message in self.replies:
+            if "tool_calls" in message:
+                for call in message["tool_calls"] or ():
+                    name = (call.get("function") or {}).get("name") or ""
+                    if name == "call_tool" or is_wanted(name):
+                        return True
+        return False
 
     @property
     def awaits_reply(self) -> bool:
@@ -2099,17 +2160,21 @@ class View:
     def told(self, event: Event, number: int = 1) -> "View":
         return replace(self, events={**self.events, event: number}) if number else self
 
+    def also(self, event: Event, number: int) -> "View":
+        """Adds to what an earlier step has told."""
+        return self.told(event, self.events.get(event, 0) + number)
+
     @property
     def left_out_turns(self) -> int:
         """Those that are neither shown nor in the summary."""
         return self.start - (self.summary.turns if self.summary.text else 0)
 
-    @property
+    @cached_property
     def last_remark(self) -> Message | None:
         """The running message, if it came after a result."""
         return next((r.remark for r in reversed(self.rounds) if r.remark), None)
 
-    @property
+    @cached_property
     def past(self) -> list[Message]:
         """The lead joins the first shown question where it can: a message of its own
         breaks strict role orders, and the running question is the host's prompt."""
@@ -2132,7 +2197,7 @@ class View:
             self.matches
         )
 
-    @property
+    @cached_property
     def loop(self) -> list[Message]:
         return flat([round_.messages for round_ in mended(self.rounds)])
 
@@ -2265,11 +2330,12 @@ def pin_candidates(view: View, settings: Settings) -> list[Call]:
     """The newest of each distinct call, the newest first."""
     if not (settings.has_tools or settings.valves.keep_tools):
         return []
-    turns = [t for t in view.finished if any(map(settings.pins, t.tool_names))]
+    pins = cache(settings.pins)
+    turns = [turn for turn in view.finished if turn.may_call(pins)]
     rounds = flat(turn.rounds for turn in turns) + view.rounds
     newest: dict[object, Call] = {}
     for call in reversed(flat(round_.calls for round_ in rounds)):
-        if settings.pins(call.name) and call.is_replayable and not call.outcome:
+        if pins(call.name) and call.is_replayable and not call.outcome:
             newest.setdefault((call.name, str(call.parsed)), call)
     return list(newest.values())
 
@@ -2289,9 +2355,13 @@ def pinned_rounds(view: View) -> tuple[Round, ...]:
     shown = {call for each in view.exchanges for call in each.turn.calls} & view.kept
     homeless = set(view.pinned) - shown
     names = {call.name for call in homeless}
-    turns = [turn for turn in view.finished if names & turn.tool_names] if names else []
+    turns = (
+        [turn for turn in view.finished if turn.may_call(names.__contains__)]
+        if names
+        else []
+    )
     return tuple(
-        round_._replace(opener=round_.opener | {"content": ""}, images=None).only(
+        replace(round_, opener=round_.opener | {"content": ""}, images=None).only(
             homeless
         )
         for round_ in flat(turn.rounds for turn in turns)
@@ -2303,6 +2373,7 @@ def pinned_rounds(view: View) -> tuple[Round, ...]:
 # Which calls of the finished turns stay with their results. The rest are stripped.
 
 BRIEF_TURN_CALLS, MOST_WRITINGS = 3, 8
+MOST_CHARACTERS_A_TOKEN = 6  # so that what is plainly too large is not measured
 
 
 def retain(view: View, settings: Settings) -> View:
@@ -2394,9 +2465,14 @@ def costs_of(turn: Turn, calls: Iterable[Call]) -> dict[Call, int]:
 
 def small_calls(turn: Turn, calls: list[Call], most: int) -> dict[Call, int] | None:
     """Of a brief turn, all but its outsized calls. None for a turn of much work."""
-    if len(calls) > BRIEF_TURN_CALLS and CL100K.rough(traffic_of(turn, calls)) > most:
+    lengths = {call: len(call.arguments) + len(call.result) for call in calls}
+    longest = most * MOST_CHARACTERS_A_TOKEN
+    if len(calls) > BRIEF_TURN_CALLS and sum(lengths.values()) > longest:
         return None
-    small = {call: cost for call, cost in costs_of(turn, calls).items() if cost <= most}
+    costs = costs_of(turn, (call for call in calls if lengths[call] <= longest))
+    small = {call: cost for call, cost in costs.items() if cost <= most}
+    if len(calls) > max(BRIEF_TURN_CALLS, len(small)):
+        return None
     return small if sum(small.values()) <= most else None
 
 
@@ -2417,7 +2493,9 @@ def useful_calls(turns: list[Turn], budget: int, pinned: Container[Call]) -> lis
     if not budget:
         return []
     native = [[c for c in turn.calls if c.answer and c not in pinned] for turn in turns]
-    if CL100K.within(flat(map(traffic_of, turns, native)), budget):
+    characters = sum(len(call.result) for call in flat(native))
+    may_fit = characters <= 2 * budget * MOST_CHARACTERS_A_TOKEN
+    if may_fit and CL100K.within(flat(map(traffic_of, turns, native)), budget):
         return flat(native)
     kept: dict[Call, int] = {}
     for turn, calls in zip(turns, native):
@@ -2727,7 +2805,7 @@ def words_of(turn: Turn) -> str:
 
 
 def answers_of(turn: Turn) -> list[str]:
-    return answer_records(turn.calls) if "ask_user" in turn.tool_names else []
+    return answer_records(turn.calls) if turn.may_call("ask_user".__eq__) else []
 
 
 def affordable_words(
@@ -2816,6 +2894,7 @@ class Room(NamedTuple):
 
     usual: int
     most: int  # more than `usual` where the margin and the reply's room have to yield
+    older: int  # what the rounds before the newest would take, counted up to `most`
 
 
 def fixed_messages(view: View, settings: Settings) -> list[Message]:
@@ -2856,7 +2935,9 @@ def room_of(view: View, settings: Settings) -> Room:
     crowded = min(max(window // 8, 2000), free - min(free // 8, 1024))
     # A running message that stands among the rounds is measured again with them.
     own = ruler.size(remark, window)
-    return Room(rounded(max(usual, crowded // 2)) + own, max(usual, crowded) + own)
+    most = max(usual, crowded) + own
+    older = ruler.size(flat([round_.messages for round_ in view.rounds[:-1]]), most)
+    return Room(rounded(max(usual, crowded // 2)) + own, most, older)
 
 
 # ---- steps.sources -------------------------------------------------------------------
@@ -3100,8 +3181,9 @@ def with_sendable_calls(
             NO_REPLY if newest.remark else {"role": "assistant"}, remark=newest.remark
         )
     elif sendable.images:
-        sendable = sendable._replace(
-            images=with_images_within(sendable.images, free * 2 // 3, settings)
+        sendable = replace(
+            sendable,
+            images=with_images_within(sendable.images, free * 2 // 3, settings),
         )
     return replace(view, rounds=[*older, sendable]), [
         c for c in newest.calls if c not in kept
@@ -3156,7 +3238,7 @@ def cut_loop(
     outline_limit = min(limit // 6, OUTLINE_TOKENS)
     # A turn that has overflowed is a long one, and each round pays for all that stays.
     most = min((limit - outline_limit) * 9 // 10, settings.window.tokens // 2)
-    weights = [ruler.rough(round_.messages) for round_ in rounds]
+    weights = [round_.weight for round_ in rounds]
     # A result that could never be whole stays for a while as its head and tail.
     outsized = [
         n for n, weight in enumerate(weights[:-1]) if is_strict and weight > limit
@@ -3172,8 +3254,7 @@ def cut_loop(
     while len(sizes) > 1 and sum(sizes) > limit - outline_limit:
         start, sizes = start + 1, sizes[1:]
     if not start:
-        shortened = len(outsized) + view.events.get(Event.TEXTS_SHORTENED, 0)
-        return replace(view, rounds=rounds).told(Event.TEXTS_SHORTENED, shortened)
+        return replace(view, rounds=rounds).also(Event.TEXTS_SHORTENED, len(outsized))
     older = rounds[:start]
     spare = min(outline_limit, limit - sum(sizes)) if is_strict else outline_limit
     gone = [
@@ -3183,7 +3264,7 @@ def cut_loop(
     shown = outline(older, spare - ruler.count(note), settings) | standing
     left = [shown[index] for index in sorted(shown) if index < start] + rounds[start:]
     view = with_loop_note(replace(view, rounds=left), note)
-    return view.told(Event.LOOP_RESULTS_LEFT_OUT, len(gone))
+    return view.also(Event.LOOP_RESULTS_LEFT_OUT, len(gone))
 
 
 def with_results_within(round_: Round, tokens: int, settings: Settings) -> Round:
@@ -3235,12 +3316,12 @@ def standing_rounds(view: View, tokens: int, settings: Settings) -> dict[int, Ro
                 seen.add(text_of(remark))
                 tokens -= cost
         if calls := [call for call in round_.calls if is_standing(call, view)]:
-            standing[index] = round_.with_calls(calls)._replace(remark=remark)
+            standing[index] = replace(round_.with_calls(calls), remark=remark)
         elif remark:
             brief = cleared(round_, settings)
             if not settings.ruler.within(brief.messages, 5 * MARKER_TOKENS):
                 brief = Round(NO_REPLY)
-            standing[index] = brief._replace(remark=remark)
+            standing[index] = replace(brief, remark=remark)
     return standing
 
 
@@ -3518,25 +3599,23 @@ def excerpt_of(source: Source, passages: list[Passage], settings: Settings) -> s
 # the running message are never cut; `CLAIMS` lists the rest, the most needed first.
 
 LEAD_TOKENS = 60  # the leading record, when it only says that turns are left out
+# Of the room, for the ends of what could never be whole. Later rounds then need no new cut.
+OUTSIZED_SHARE = 0.46
 
 
 def keep_newest(view: View, room: Room, settings: Settings) -> View:
-    """Whole if they can be. If they never could, half the room is enough to show their
-    head and tail, and later rounds need no new cut."""
-    ruler = settings.ruler
+    """Whole if they can be, beside a little room for pinned results and the user's words."""
+    ruler, most = settings.ruler, room.most
     pins = flat(call.messages for call in pin_candidates(view, settings))
     words = [{"content": text_of(turn.question)} for turn in view.finished[:-1][:100]]
-    others = min(ruler.size(pins, room.most), room.most // 5)
-    others += min(2 * ruler.size(words, room.most), room.most // 16)
-    limit = (
-        room.most
-        - others
-        - LEAD_TOKENS * (len(view.finished) > 1 or len(view.rounds) > 1)
-    )
-    needed = ruler.size(newest_messages(view), room.most)
+    limit = most - min(ruler.size(pins, most), most // 5)
+    limit -= min(2 * ruler.size(words, most), most // 16)
+    if len(view.finished) > 1 or room.older:
+        limit -= LEAD_TOKENS
+    needed = ruler.size(newest_messages(view), most)
     if needed <= limit:
         return view
-    return shrink_newest(view, limit, 1 if needed <= room.most else 0.46, settings)
+    return shrink_newest(view, limit, 1 if needed <= most else OUTSIZED_SHARE, settings)
 
 
 def keep_pinned(view: View, room: Room, settings: Settings) -> View:
@@ -3544,11 +3623,7 @@ def keep_pinned(view: View, room: Room, settings: Settings) -> View:
     if Event.TEXTS_SHORTENED in view.events:
         free = min(free, room.most // 5)
     pinned = tuple(calls_within(view.pinned, free, settings))
-    return (
-        view
-        if pinned == view.pinned
-        else write_lead(replace(view, pinned=pinned), settings)
-    )
+    return write_lead(replace(view, pinned=pinned), settings) if view.pinned else view
 
 
 def keep_history(view: View, room: Room, settings: Settings) -> View:
@@ -3557,10 +3632,8 @@ def keep_history(view: View, room: Room, settings: Settings) -> View:
     ruler = settings.ruler
     pins = flat(call.messages for call in view.pinned)
     free = max(0, room.usual - ruler.size(newest_messages(view) + pins))
-    older = ruler.size(flat(round_.messages for round_ in view.rounds[:-1]), free)
-    share = min(
-        free, max(min(settings.window.tokens // 3, room.usual // 2), free - older)
-    )
+    least = min(settings.window.tokens // 3, room.usual // 2)
+    share = min(free, max(least, free - room.older))
     share -= room_for_matches(settings, share // 3)
     share -= share % max(1, room.usual // 32)
     granted = last_exchange(view) + flat(round_.messages for round_ in view.lead.rounds)
@@ -3569,15 +3642,19 @@ def keep_history(view: View, room: Room, settings: Settings) -> View:
         if ruler.within(smaller.past, limit):
             break
     lost = len(flat(map(media_of, view.past))) - len(flat(map(media_of, smaller.past)))
-    before = view.events.get(Event.OLD_IMAGES_LEFT_OUT, 0)
-    return smaller.told(Event.OLD_IMAGES_LEFT_OUT, before + lost)
+    return smaller.told(
+        Event.OLD_IMAGES_LEFT_OUT, view.events.get(Event.OLD_IMAGES_LEFT_OUT, 0) + lost
+    )
 
 
 def keep_older_rounds(view: View, room: Room, settings: Settings) -> View:
-    limit = room.usual - settings.ruler.size(
-        [*view.past, *view.found, {"content": view.postscript}]
-    )
-    if len(view.rounds) < 2 or settings.ruler.within(view.loop, limit):
+    ruler, rest = settings.ruler, [
+        *view.past,
+        *view.found,
+        {"content": view.postscript},
+    ]
+    limit = room.usual - ruler.size(rest)
+    if not room.older or ruler.within(view.rounds[-1].messages, limit - room.older):
         return view
     return cut_loop(view, limit, settings)
 
@@ -3588,27 +3665,38 @@ CLAIMS = (keep_newest, keep_pinned, keep_history, keep_older_rounds)
 def with_images_that_fit(view: View, settings: Settings) -> View:
     """A running message whose images pass the window by themselves keeps the newest."""
     images, ruler = media_of(view.question), settings.lenient_ruler
-    if len(images) < 2 or ruler.within(
-        fixed_messages(view, settings), settings.window.tokens
-    ):
+    fixed = fixed_messages(view, settings)
+    if len(images) < 2 or ruler.within(fixed, settings.window.tokens):
         return view
     wordy = replace(view, question={"content": text_of(view.question)})
     free = max(room_of(wordy, settings).usual * 3 // 4, ruler.image(images[-1]))
     question = with_images_within(view.question, free, settings)
-    lost = (
-        len(images)
-        - len(media_of(question))
-        + view.events.get(Event.IMAGES_LEFT_OUT, 0)
-    )
-    return replace(view, question=question).told(Event.IMAGES_LEFT_OUT, lost)
+    lost = len(images) - len(media_of(question))
+    return replace(view, question=question).also(Event.IMAGES_LEFT_OUT, lost)
 
 
 def without_old_calls(view: View, settings: Settings) -> View:
     """They have the last claim of all. The pinned among them move to the lead."""
     if not view.kept:
         return view
-    return write_lead(
-        write_notes(keeping(view, frozenset(), settings), settings), settings
+    noted = write_notes(keeping(view, frozenset(), settings), settings)
+    return write_lead(noted, settings)
+
+
+def has_room(view: View, room: Room, settings: Settings) -> bool:
+    newest = view.rounds[-1].messages if view.rounds else []
+    free = room.most - room.older
+    return free > 0 and settings.ruler.within(view.past + view.found + newest, free)
+
+
+def if_it_helps(cut: View, whole: View, settings: Settings) -> View:
+    """A cut must end within the window, and save more than its markers cost."""
+    ruler, window = settings.lenient_ruler, settings.window.tokens
+    after = ruler.size(everything(cut, settings), window)
+    if ruler.within(everything(whole, settings), min(window, after + MARKER_TOKENS)):
+        return whole
+    return (
+        cut.told(Event.CUT_TO_FIT) if after <= window else whole.told(Event.TOO_LARGE)
     )
 
 
@@ -3616,32 +3704,14 @@ def fit(view: View, settings: Settings) -> View:
     if fits_easily(view, settings):
         return view
     view = with_images_that_fit(view, settings)
-    room, window = room_of(view, settings), settings.window.tokens
-
-    def has_room(candidate: View) -> bool:
-        return settings.ruler.within(
-            candidate.past + candidate.found + candidate.loop, room.most
-        )
-
-    if room.most and has_room(view):
+    room = room_of(view, settings)
+    if has_room(view, room, settings):
         return view
     cut = without_old_calls(view, settings)
-    if not has_room(cut):
+    if not has_room(cut, room, settings):
         for keep in CLAIMS:
             cut = keep(cut, room, settings)
-    # A cut is made only if it helps: it must save something, and end within the window.
-    after = settings.lenient_ruler.size(everything(cut, settings), window)
-    if after > window:
-        return (
-            view
-            if settings.lenient_ruler.within(everything(view, settings), window)
-            else view.told(Event.TOO_LARGE)
-        )
-    return (
-        view
-        if settings.lenient_ruler.within(everything(view, settings), after)
-        else cut.told(Event.CUT_TO_FIT)
-    )
+    return if_it_helps(cut, view, settings)
 
 
 # ---- steps.build ---------------------------------------------------------------------
@@ -6947,7 +7017,9 @@ class Progress:
         else:
             summary = self.summary if continues(came, self.chat) else NO_SUMMARY
             progress = replace(self, chat=came, base=None, summary=summary)
-        return replace(progress, chat=with_rounds_apart(progress.chat, self.ends))
+        return replace(
+            progress, chat=with_rounds_apart(progress.chat, self.chat, self.ends)
+        )
 
     def sending(self, view: View, summary: Summary) -> "Progress":
         if self.view:
@@ -6978,11 +7050,11 @@ def continues(later: Chat, earlier: Chat) -> bool:
     return has_opening and len(later.turns) >= len(earlier.turns)
 
 
-def with_rounds_apart(chat: Chat, ends: CallEnds) -> Chat:
-    *earlier, last = chat.turns
+def with_rounds_apart(chat: Chat, before: Chat, ends: CallEnds) -> Chat:
+    earlier, last = chat.turns[:-1], chat.turns[-1].after(before.turns[-1])
     rounds = list(split(last.rounds, ends))
     if len(rounds) == len(last.rounds):
-        return chat
+        return Chat(chat.head, [*earlier, last])
     replies = flat(round_.messages for round_ in rounds)
     return Chat(chat.head, [*earlier, Turn(last.question, replies, last.status_lines)])
 

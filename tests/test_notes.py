@@ -37,6 +37,7 @@ async def test_the_note_names_the_call_and_its_id_but_none_of_the_results_prose(
         ("12e7e04..97fdd24  main -> main", "12e7e04..97fdd24"),
         ("The contract has a 36 month lock-in", ""),
         ("It costs 4500 a year, since 2019", ""),
+        ("Up at http://localhost:8080/app.", "http://localhost:8080/app"),
         ("Заявка T-4711 создана", "T-4711"),
         ("工单4711已创建", "4711"),
         ("Wrote 1234 bytes to part_100.py in 250ms (utf-8, sha1)", ""),

@@ -3,7 +3,7 @@
 import json
 import re
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 from .messages import Message, dig, leaves, name_and_arguments, text_of
@@ -35,6 +35,17 @@ JSON_FAILURE = re.compile(
 )
 SCANNED_CHARACTERS, FILE_CHARACTERS = 16_000, 2000
 NESTED = re.compile(r"[{\[]")
+
+
+# The same few keys come with every call.
+is_resource = lru_cache(1024)(RESOURCE_KEY.search)
+is_subject = lru_cache(1024)(SUBJECT_KEY.search)
+
+
+@lru_cache(1024)
+def shown_key(path: str) -> str:
+    """Empty for a secret."""
+    return "" if SECRET_KEY.search(path) else path.rpartition(".")[2] or "value"
 
 
 def json_or_none(text: str) -> Any:
@@ -84,22 +95,31 @@ class Call:
     def inputs(self) -> list[tuple[str, str]]:
         """The texts and numbers in its arguments, each with its key, without secrets."""
         return [
-            (path.rpartition(".")[2], str(value))
+            (key, str(value))
             for path, value in leaves(self.parsed)
-            if type(value) in (str, int) and value != "" and not SECRET_KEY.search(path)
+            if type(value) in (str, int) and value != "" and (key := shown_key(path))
         ]
 
     @cached_property
     def targets(self) -> list[str]:
         """The files, addresses and ids that it was given."""
-        named = (value for key, value in self.inputs if RESOURCE_KEY.search(key))
-        return [value for value in named if len(value) <= 400 and "\n" not in value]
+        return [
+            v
+            for key, v in self.inputs
+            if is_resource(key) and len(v) <= 400 and "\n" not in v
+        ]
 
     @property
     def subject(self) -> str:
         """What it was run on."""
-        named = (value for key, value in self.inputs if SUBJECT_KEY.search(key))
-        return next(named, "") or [*self.targets, *(v for _, v in self.inputs), ""][0]
+        for key, value in self.inputs:
+            if is_subject(key):
+                return value
+        return (
+            self.targets[0]
+            if self.targets
+            else self.inputs[0][1] if self.inputs else ""
+        )
 
     @cached_property
     def values(self) -> list[str]:

@@ -12,7 +12,7 @@ Message = dict[str, Any]
 TOOL_IMAGES = "Here are the images from the tool results above."
 FILE_TAGS = re.compile(r"\A<attached_files>\n.*?</attached_files>\s*", re.DOTALL)
 UNDERSTOOD = {"role": "assistant", "content": "Understood."}
-REASONING_KEYS = ("reasoning_content", "reasoning_details", "reasoning", "thinking")
+REASONING_KEYS = {"reasoning_content", "reasoning_details", "reasoning", "thinking"}
 
 
 def flat(groups: Iterable[Iterable[Value]]) -> list[Value]:
@@ -33,11 +33,13 @@ def leaves(data: object) -> list[tuple[str, object]]:
     found, queue = [], [("", data)]
     for path, value in queue:
         if isinstance(value, dict):
-            queue += [(f"{path[-200:]}.{key}", item) for key, item in value.items()]
+            outer = path and f"{path[-200:]}."
+            for key, item in value.items():
+                queue.append((outer + key, item))
         elif isinstance(value, list):
             queue += [(path, item) for item in value]
         else:
-            found.append((path[1:], value))
+            found.append((path, value))
     return found
 
 
@@ -73,7 +75,7 @@ def address_of(part: Message) -> str:
 
 
 def reasoning_of(message: Message) -> Message:
-    return {key: message[key] for key in REASONING_KEYS if key in message}
+    return {key: message[key] for key in message if key in REASONING_KEYS}
 
 
 def blank(text: str) -> bool:

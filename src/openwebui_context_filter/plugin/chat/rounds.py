@@ -1,17 +1,19 @@
 """A tool round, the unit that is kept or cut, so that no cut can part a call and its result."""
 
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import pairwise
-from typing import NamedTuple
 
 from .calls import Call
 from .messages import Message, is_empty, is_tool_images, joined, without_signatures
+from .tokens import HUNGRY
 
 CALL_KEYS = ("tool_calls", "function_call")
 
 
-class Round(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Round:
     """An assistant message, its calls, the images that they returned, and what the user
     said before the model could answer them."""
 
@@ -20,10 +22,15 @@ class Round(NamedTuple):
     images: Message | None = None
     remark: Message | None = None
 
-    @property
+    @cached_property
     def messages(self) -> list[Message]:
         after = [*[call.answer for call in self.calls], self.images, self.remark]
         return [self.opener, *filter(None, after)]
+
+    @cached_property
+    def weight(self) -> int:
+        """A rough size to place cuts by, for any model."""
+        return HUNGRY.rough(self.messages)
 
     def edited(self, edit: Callable[[Message], Message]) -> "Round":
         """With `edit` applied to each of its messages, in their order."""
@@ -41,7 +48,7 @@ class Round(NamedTuple):
 
     def with_calls(self, calls: Sequence[Call]) -> "Round":
         if len(calls) == len(self.calls) > 0:
-            return self._replace(calls=tuple(calls))
+            return self
         opener = {k: v for k, v in self.opener.items() if k not in CALL_KEYS}
         if calls:
             wanted = {id(call.sent) for call in calls}
@@ -52,7 +59,7 @@ class Round(NamedTuple):
     def only(self, kept: Container[Call]) -> "Round":
         """As a finished turn shows it, with only these calls."""
         calls = [call for call in self.calls if call in kept and call.is_replayable]
-        unsigned = self._replace(opener=without_signatures(self.opener))
+        unsigned = replace(self, opener=without_signatures(self.opener))
         return unsigned.with_calls(calls)
 
 
@@ -63,30 +70,28 @@ def paired(opener: Message, results: list[Message]) -> tuple[Call, ...]:
     waiting: dict[object, list[Message]] = {}
     for sent in reversed(opener.get("tool_calls") or ()):
         waiting.setdefault(sent.get("id"), []).append(sent)
-    calls = [
-        Call.native(asked.pop(), result)
-        for result in results
-        if (asked := waiting.get(result.get("tool_call_id")))
-    ]
-    return *calls, *[
-        Call.native(sent, None) for rest in waiting.values() for sent in rest
-    ]
+    calls = []
+    for result in results:
+        if asked := waiting.get(result.get("tool_call_id")):
+            calls.append(Call.native(asked.pop(), result))
+    for rest in waiting.values():
+        calls += [Call.native(sent, None) for sent in rest] if rest else ()
+    return tuple(calls)
 
 
 def rounds_of(replies: list[Message]) -> Iterator[Round]:
     starts = [n for n, message in enumerate(replies) if message["role"] == "assistant"]
     for start, end in pairwise([*starts, len(replies)]):
-        opener, rest = replies[start], replies[start + 1 : end]
-        said = [message for message in rest if message["role"] == "user"]
-        results = [message for message in rest if message["role"] != "user"]
-        images = [message for message in said if is_tool_images(message)]
-        remarks = [message for message in said if not is_tool_images(message)]
-        yield Round(
-            opener,
-            paired(opener, results),
-            images[-1] if images else None,
-            joined(remarks) if remarks else None,
-        )
+        results, remarks, images = [], [], None
+        for message in replies[start + 1 : end]:
+            if message["role"] != "user":
+                results.append(message)
+            elif is_tool_images(message):
+                images = message
+            else:
+                remarks.append(message)
+        remark = joined(remarks) if remarks else None
+        yield Round(replies[start], paired(replies[start], results), images, remark)
 
 
 def mended(rounds: Iterable[Round]) -> list[Round]:
@@ -98,7 +103,7 @@ def mended(rounds: Iterable[Round]) -> list[Round]:
             round_ = round_.with_calls([call for call in round_.calls if call.answer])
         if round_.calls or round_.remark:
             if plain:
-                round_ = round_._replace(opener=joined([*plain, round_.opener]))
+                round_ = replace(round_, opener=joined([*plain, round_.opener]))
             sound.append(round_)
             plain = []
         elif not is_empty(round_.opener):
@@ -114,16 +119,20 @@ def split(
     `ends` holds how many calls each had, and the id of its last."""
     before = 0
     for round_ in rounds:
-        start = 0
-        for end, call in enumerate(round_.calls[:-1], 1):
+        calls, edges = round_.calls, []
+        for end, call in enumerate(calls[:-1], 1):
             if call.sent and (before + end, call.sent.get("id")) in ends:
-                yield round_.with_calls(round_.calls[start:end])._replace(remark=None)
-                silent = {"role": "assistant", "content": ""}
-                opener = silent | {"tool_calls": round_.opener["tool_calls"]}
-                round_, start = round_._replace(opener=opener), end
-        before += len(round_.calls)
-        if start:
-            round_ = round_.with_calls(round_.calls[start:])._replace(
-                images=round_.images
-            )
+                edges.append(end)
+        before += len(calls)
+        opener = round_.opener
+        for start, end in pairwise([0, *edges]) if edges else ():
+            yield Round(opener, calls).with_calls(calls[start:end])
+            opener = {
+                "role": "assistant",
+                "content": "",
+                "tool_calls": opener["tool_calls"],
+            }
+        if edges:
+            last = Round(opener, calls).with_calls(calls[edges[-1] :])
+            round_ = replace(round_, opener=last.opener, calls=last.calls)
         yield round_

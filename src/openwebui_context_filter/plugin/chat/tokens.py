@@ -6,7 +6,7 @@ import re
 import string
 import threading
 from bisect import bisect_right
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -14,6 +14,7 @@ import tiktoken
 
 from .cache import Recent
 from .messages import (
+    REASONING_KEYS,
     Message,
     address_of,
     leaves,
@@ -27,7 +28,8 @@ from .pictures import pixels_of
 MESSAGE_TOKENS, CALL_TOKENS = 4, 12
 LEAST_IMAGE_TOKENS, USUAL_IMAGE_TOKENS = 300, 1600
 SLICE = 2000  # tiktoken 0.12 is quadratic in the length of one unbroken word
-SPOT, LEAST_SPOTS, MOST_SPOTS = 96, 3, 32
+READ_AT_ONCE = 32  # messages
+SPOT, LEAST_SPOTS, MOST_SPOTS = 64, 3, 24
 DIGIT_GROUP = re.compile(r"[0-9]{2,3}")
 
 # UTF-8 bytes by kind. A lead byte tells the script.
@@ -151,28 +153,38 @@ class Ruler:
             else:
                 texts.append(text_of(message))
                 fixed += sum(map(self.image, media_of(message)))
-            if message.get("role") == "assistant" and len(message) > 1 + bool(content):
+            if message.get("role") == "assistant":
                 for call in message.get("tool_calls") or ():
                     texts += name_and_arguments(call)
                     fixed += CALL_TOKENS
-                if reasoning := reasoning_of(message):
-                    texts += [v for _, v in leaves(reasoning) if isinstance(v, str)]
+                if not REASONING_KEYS.isdisjoint(message):
+                    values = leaves(reasoning_of(message))
+                    texts += [value for _, value in values if isinstance(value, str)]
         return texts, fixed
 
-    def size(self, messages: Iterable[Message], limit: float = math.inf) -> int:
+    def size(self, messages: list[Message], limit: float = math.inf) -> int:
         """Stops counting once past `limit`."""
-        texts, total = self.contents(messages)
-        for text in reversed(texts):
-            if total > limit:
-                break
-            total += self.count(text, limit - total)
-        return total
+        return self._total(messages, limit, self.count)
 
     def within(self, messages: list[Message], limit: int) -> bool:
         """A token is at least one byte, so most requests need no counting at all."""
-        texts, fixed = self.contents(messages)
-        most = fixed + sum(len(t) if t.isascii() else 3 * len(t) for t in texts)
-        return most <= limit or self.size(messages, limit) <= limit
+        in_bytes = self._total(
+            messages, limit, lambda t, _: len(t) * (1 if t.isascii() else 3)
+        )
+        return in_bytes <= limit or self.size(messages, limit) <= limit
+
+    def _total(
+        self, messages: list[Message], limit: float, count: Callable[[str, float], int]
+    ) -> int:
+        total = 0
+        for end in range(len(messages), 0, -READ_AT_ONCE):
+            texts, fixed = self.contents(messages[max(0, end - READ_AT_ONCE) : end])
+            total += fixed
+            for text in filter(None, reversed(texts)):
+                if total > limit:
+                    return total
+                total += count(text, limit - total)
+        return total
 
     def rough(self, messages: Iterable[Message]) -> int:
         """For text that is not worth reading whole."""
@@ -199,4 +211,4 @@ class Ruler:
         return reach
 
 
-CL100K = Ruler()
+CL100K, HUNGRY = Ruler(), Ruler(splits_digits=True)

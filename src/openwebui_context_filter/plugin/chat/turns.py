@@ -1,7 +1,8 @@
 """A request's message list as standing instructions, finished turns and a running turn."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from .blocks import Block, scrub
@@ -32,7 +33,7 @@ def without_lead_in(round_: Round) -> Round:
     start = max(map(text.rfind, (". ", "! ", "\n"))) + 1
     if not round_.calls or not LEAD_IN.fullmatch(text[start:].strip()):
         return round_
-    return round_._replace(opener=with_text(round_.opener, text[:start].rstrip()))
+    return replace(round_, opener=with_text(round_.opener, text[:start].rstrip()))
 
 
 def prose_of(rounds: list[Round]) -> str:
@@ -48,6 +49,9 @@ class Turn:
     question: Message
     replies: list[Message]
     status_lines: re.Pattern[str]
+    known: tuple[int, list[Round]] | None = (
+        None  # the rounds of its first so many replies
+    )
 
     @property
     def messages(self) -> list[Message]:
@@ -59,16 +63,25 @@ class Turn:
 
     @cached_property
     def rounds(self) -> list[Round]:
-        return list(rounds_of(self.replies))
+        read, rounds = self.known or (0, [])
+        return [*rounds, *rounds_of(self.replies[read:])]
+
+    def after(self, earlier: "Turn") -> "Turn":
+        """The same turn, which need not read again what it has in common with `earlier`."""
+        read = len(earlier.replies)
+        goes_on = self.replies[read:] and self.replies[read]["role"] == "assistant"
+        is_same = goes_on and self.replies[:read] == earlier.replies
+        return replace(self, known=(read, earlier.rounds)) if is_same else self
 
     @cached_property
     def scrubbed(self) -> list[tuple[Round, list[Block]]]:
         """Each round with only prose for its text, and the blocks that stood in it."""
         found = []
         for round_ in self.rounds:
-            prose, blocks = scrub(text := text_of(round_.opener), self.status_lines)
+            text = text_of(round_.opener)
+            prose, blocks = scrub(text, self.status_lines) if text else (text, [])
             if prose is not text:
-                round_ = round_._replace(opener=with_text(round_.opener, prose))
+                round_ = replace(round_, opener=with_text(round_.opener, prose))
             found.append((round_, blocks))
         return found
 
@@ -102,12 +115,15 @@ class Turn:
             [*(b.call for b in blocks), *r.calls] for r, blocks in self.scrubbed
         )
 
-    @cached_property
-    def tool_names(self) -> set[str]:
-        """Of its native calls, without reading the turn."""
-        sent = flat([m["tool_calls"] for m in self.replies if m.get("tool_calls")])
-        names = {str((call.get("function") or {}).get("name")) for call in sent}
-        return {call.name for call in self.calls} if "call_tool" in names else names
+    def may_call(self, is_wanted: Callable[[str], object]) -> bool:
+        """A quick look at the names of its native calls, without reading the turn."""
+        for message in self.replies:
+            if "tool_calls" in message:
+                for call in message["tool_calls"] or ():
+                    name = (call.get("function") or {}).get("name") or ""
+                    if name == "call_tool" or is_wanted(name):
+                        return True
+        return False
 
     @property
     def awaits_reply(self) -> bool:

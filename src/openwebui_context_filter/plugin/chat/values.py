@@ -36,7 +36,7 @@ BARE_ID = re.compile(
     re.ASCII,
 )
 # Starts with a literal, which lets the search skip ahead quickly.
-FROM_A_SLASH = re.compile(r"/[\w./@~+%#?=&-]{2,300}+", re.ASCII)
+FROM_A_SLASH = re.compile(r"/(?:/[\w.-]{1,99}+:\d{2,5})?[\w./@~+%#?=&-]*+", re.ASCII)
 BEFORE_A_SLASH = re.compile(r":s?ptth|[\w.@~-]{0,60}", re.ASCII)  # read backwards
 FILE_NAME = re.compile(r"/[^/?]*\.[A-Za-z]\w{0,7}\Z")
 WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
@@ -72,18 +72,23 @@ def paths_in(text: str) -> Iterator[str]:
     """Paths of files, and web addresses."""
     seen = set()
     for found in FROM_A_SLASH.finditer(text):
-        if found[0] in seen:
+        if not 3 < len(rest := found[0].rstrip(".")) <= 300 or rest in seen:
             continue
-        seen.add(found[0])
-        before = text[max(0, found.start() - 60) : found.start()].rpartition("\\n")[2]
-        lead = BEFORE_A_SLASH.match(before[::-1])
-        path = (lead[0][::-1] if lead else "") + found[0].rstrip(".")
-        path = re.sub(r"\A[ab]/(?=.*/)", "", path)  # as a diff spells it
-        is_file = FILE_NAME.search(path) and "/" in path[1:]
-        if is_file or path.startswith(("http://", "https://")):
-            if not is_sentence(path, most_words=5) and not SECRET_KEY.search(
-                path.partition("?")[2]
-            ):
+        seen.add(rest)
+        if rest.startswith("//") or FILE_NAME.search(rest):
+            before = text[max(0, found.start() - 60) : found.start()].rpartition("\\n")[
+                2
+            ]
+            lead = BEFORE_A_SLASH.match(before[::-1])
+            path = (lead[0][::-1] if lead else "") + rest
+            path = (
+                path[2:] if path.startswith(("a/", "b/")) and "/" in path[2:] else path
+            )  # a diff's
+            is_whole = (
+                path.startswith("http") if rest.startswith("//") else "/" in path[1:]
+            )
+            has_secret = "?" in path and SECRET_KEY.search(path.partition("?")[2])
+            if is_whole and not has_secret and not is_sentence(path, most_words=5):
                 yield path
 
 

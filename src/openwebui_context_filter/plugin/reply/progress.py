@@ -40,7 +40,9 @@ class Progress:
         else:
             summary = self.summary if continues(came, self.chat) else NO_SUMMARY
             progress = replace(self, chat=came, base=None, summary=summary)
-        return replace(progress, chat=with_rounds_apart(progress.chat, self.ends))
+        return replace(
+            progress, chat=with_rounds_apart(progress.chat, self.chat, self.ends)
+        )
 
     def sending(self, view: View, summary: Summary) -> "Progress":
         if self.view:
@@ -71,10 +73,10 @@ def continues(later: Chat, earlier: Chat) -> bool:
     return has_opening and len(later.turns) >= len(earlier.turns)
 
 
-def with_rounds_apart(chat: Chat, ends: CallEnds) -> Chat:
-    *earlier, last = chat.turns
+def with_rounds_apart(chat: Chat, before: Chat, ends: CallEnds) -> Chat:
+    earlier, last = chat.turns[:-1], chat.turns[-1].after(before.turns[-1])
     rounds = list(split(last.rounds, ends))
     if len(rounds) == len(last.rounds):
-        return chat
+        return Chat(chat.head, [*earlier, last])
     replies = flat(round_.messages for round_ in rounds)
     return Chat(chat.head, [*earlier, Turn(last.question, replies, last.status_lines)])

@@ -11,32 +11,30 @@ from .matches import room_for_matches
 from .newest import last_exchange, newest_messages, shrink_newest
 from .notes import write_notes
 from .pins import calls_within, pin_candidates
-from .records import with_images_within
+from .records import MARKER_TOKENS, with_images_within
 from .retain import keeping
 from .room import Room, everything, fits_easily, fixed_messages, room_of
 from .view import Event, View
 from .words import write_lead
 
 LEAD_TOKENS = 60  # the leading record, when it only says that turns are left out
+# Of the room, for the ends of what could never be whole. Later rounds then need no new cut.
+OUTSIZED_SHARE = 0.46
 
 
 def keep_newest(view: View, room: Room, settings: Settings) -> View:
-    """Whole if they can be. If they never could, half the room is enough to show their
-    head and tail, and later rounds need no new cut."""
-    ruler = settings.ruler
+    """Whole if they can be, beside a little room for pinned results and the user's words."""
+    ruler, most = settings.ruler, room.most
     pins = flat(call.messages for call in pin_candidates(view, settings))
     words = [{"content": text_of(turn.question)} for turn in view.finished[:-1][:100]]
-    others = min(ruler.size(pins, room.most), room.most // 5)
-    others += min(2 * ruler.size(words, room.most), room.most // 16)
-    limit = (
-        room.most
-        - others
-        - LEAD_TOKENS * (len(view.finished) > 1 or len(view.rounds) > 1)
-    )
-    needed = ruler.size(newest_messages(view), room.most)
+    limit = most - min(ruler.size(pins, most), most // 5)
+    limit -= min(2 * ruler.size(words, most), most // 16)
+    if len(view.finished) > 1 or room.older:
+        limit -= LEAD_TOKENS
+    needed = ruler.size(newest_messages(view), most)
     if needed <= limit:
         return view
-    return shrink_newest(view, limit, 1 if needed <= room.most else 0.46, settings)
+    return shrink_newest(view, limit, 1 if needed <= most else OUTSIZED_SHARE, settings)
 
 
 def keep_pinned(view: View, room: Room, settings: Settings) -> View:
@@ -44,11 +42,7 @@ def keep_pinned(view: View, room: Room, settings: Settings) -> View:
     if Event.TEXTS_SHORTENED in view.events:
         free = min(free, room.most // 5)
     pinned = tuple(calls_within(view.pinned, free, settings))
-    return (
-        view
-        if pinned == view.pinned
-        else write_lead(replace(view, pinned=pinned), settings)
-    )
+    return write_lead(replace(view, pinned=pinned), settings) if view.pinned else view
 
 
 def keep_history(view: View, room: Room, settings: Settings) -> View:
@@ -57,10 +51,8 @@ def keep_history(view: View, room: Room, settings: Settings) -> View:
     ruler = settings.ruler
     pins = flat(call.messages for call in view.pinned)
     free = max(0, room.usual - ruler.size(newest_messages(view) + pins))
-    older = ruler.size(flat(round_.messages for round_ in view.rounds[:-1]), free)
-    share = min(
-        free, max(min(settings.window.tokens // 3, room.usual // 2), free - older)
-    )
+    least = min(settings.window.tokens // 3, room.usual // 2)
+    share = min(free, max(least, free - room.older))
     share -= room_for_matches(settings, share // 3)
     share -= share % max(1, room.usual // 32)
     granted = last_exchange(view) + flat(round_.messages for round_ in view.lead.rounds)
@@ -69,15 +61,19 @@ def keep_history(view: View, room: Room, settings: Settings) -> View:
         if ruler.within(smaller.past, limit):
             break
     lost = len(flat(map(media_of, view.past))) - len(flat(map(media_of, smaller.past)))
-    before = view.events.get(Event.OLD_IMAGES_LEFT_OUT, 0)
-    return smaller.told(Event.OLD_IMAGES_LEFT_OUT, before + lost)
+    return smaller.told(
+        Event.OLD_IMAGES_LEFT_OUT, view.events.get(Event.OLD_IMAGES_LEFT_OUT, 0) + lost
+    )
 
 
 def keep_older_rounds(view: View, room: Room, settings: Settings) -> View:
-    limit = room.usual - settings.ruler.size(
-        [*view.past, *view.found, {"content": view.postscript}]
-    )
-    if len(view.rounds) < 2 or settings.ruler.within(view.loop, limit):
+    ruler, rest = settings.ruler, [
+        *view.past,
+        *view.found,
+        {"content": view.postscript},
+    ]
+    limit = room.usual - ruler.size(rest)
+    if not room.older or ruler.within(view.rounds[-1].messages, limit - room.older):
         return view
     return cut_loop(view, limit, settings)
 
@@ -88,27 +84,38 @@ CLAIMS = (keep_newest, keep_pinned, keep_history, keep_older_rounds)
 def with_images_that_fit(view: View, settings: Settings) -> View:
     """A running message whose images pass the window by themselves keeps the newest."""
     images, ruler = media_of(view.question), settings.lenient_ruler
-    if len(images) < 2 or ruler.within(
-        fixed_messages(view, settings), settings.window.tokens
-    ):
+    fixed = fixed_messages(view, settings)
+    if len(images) < 2 or ruler.within(fixed, settings.window.tokens):
         return view
     wordy = replace(view, question={"content": text_of(view.question)})
     free = max(room_of(wordy, settings).usual * 3 // 4, ruler.image(images[-1]))
     question = with_images_within(view.question, free, settings)
-    lost = (
-        len(images)
-        - len(media_of(question))
-        + view.events.get(Event.IMAGES_LEFT_OUT, 0)
-    )
-    return replace(view, question=question).told(Event.IMAGES_LEFT_OUT, lost)
+    lost = len(images) - len(media_of(question))
+    return replace(view, question=question).also(Event.IMAGES_LEFT_OUT, lost)
 
 
 def without_old_calls(view: View, settings: Settings) -> View:
     """They have the last claim of all. The pinned among them move to the lead."""
     if not view.kept:
         return view
-    return write_lead(
-        write_notes(keeping(view, frozenset(), settings), settings), settings
+    noted = write_notes(keeping(view, frozenset(), settings), settings)
+    return write_lead(noted, settings)
+
+
+def has_room(view: View, room: Room, settings: Settings) -> bool:
+    newest = view.rounds[-1].messages if view.rounds else []
+    free = room.most - room.older
+    return free > 0 and settings.ruler.within(view.past + view.found + newest, free)
+
+
+def if_it_helps(cut: View, whole: View, settings: Settings) -> View:
+    """A cut must end within the window, and save more than its markers cost."""
+    ruler, window = settings.lenient_ruler, settings.window.tokens
+    after = ruler.size(everything(cut, settings), window)
+    if ruler.within(everything(whole, settings), min(window, after + MARKER_TOKENS)):
+        return whole
+    return (
+        cut.told(Event.CUT_TO_FIT) if after <= window else whole.told(Event.TOO_LARGE)
     )
 
 
@@ -116,29 +123,11 @@ def fit(view: View, settings: Settings) -> View:
     if fits_easily(view, settings):
         return view
     view = with_images_that_fit(view, settings)
-    room, window = room_of(view, settings), settings.window.tokens
-
-    def has_room(candidate: View) -> bool:
-        return settings.ruler.within(
-            candidate.past + candidate.found + candidate.loop, room.most
-        )
-
-    if room.most and has_room(view):
+    room = room_of(view, settings)
+    if has_room(view, room, settings):
         return view
     cut = without_old_calls(view, settings)
-    if not has_room(cut):
+    if not has_room(cut, room, settings):
         for keep in CLAIMS:
             cut = keep(cut, room, settings)
-    # A cut is made only if it helps: it must save something, and end within the window.
-    after = settings.lenient_ruler.size(everything(cut, settings), window)
-    if after > window:
-        return (
-            view
-            if settings.lenient_ruler.within(everything(view, settings), window)
-            else view.told(Event.TOO_LARGE)
-        )
-    return (
-        view
-        if settings.lenient_ruler.within(everything(view, settings), after)
-        else cut.told(Event.CUT_TO_FIT)
-    )
+    return if_it_helps(cut, view, settings)

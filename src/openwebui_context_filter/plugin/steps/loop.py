@@ -34,7 +34,7 @@ def cut_loop(
     outline_limit = min(limit // 6, OUTLINE_TOKENS)
     # A turn that has overflowed is a long one, and each round pays for all that stays.
     most = min((limit - outline_limit) * 9 // 10, settings.window.tokens // 2)
-    weights = [ruler.rough(round_.messages) for round_ in rounds]
+    weights = [round_.weight for round_ in rounds]
     # A result that could never be whole stays for a while as its head and tail.
     outsized = [
         n for n, weight in enumerate(weights[:-1]) if is_strict and weight > limit
@@ -50,8 +50,7 @@ def cut_loop(
     while len(sizes) > 1 and sum(sizes) > limit - outline_limit:
         start, sizes = start + 1, sizes[1:]
     if not start:
-        shortened = len(outsized) + view.events.get(Event.TEXTS_SHORTENED, 0)
-        return replace(view, rounds=rounds).told(Event.TEXTS_SHORTENED, shortened)
+        return replace(view, rounds=rounds).also(Event.TEXTS_SHORTENED, len(outsized))
     older = rounds[:start]
     spare = min(outline_limit, limit - sum(sizes)) if is_strict else outline_limit
     gone = [
@@ -61,7 +60,7 @@ def cut_loop(
     shown = outline(older, spare - ruler.count(note), settings) | standing
     left = [shown[index] for index in sorted(shown) if index < start] + rounds[start:]
     view = with_loop_note(replace(view, rounds=left), note)
-    return view.told(Event.LOOP_RESULTS_LEFT_OUT, len(gone))
+    return view.also(Event.LOOP_RESULTS_LEFT_OUT, len(gone))
 
 
 def with_results_within(round_: Round, tokens: int, settings: Settings) -> Round:
@@ -113,12 +112,12 @@ def standing_rounds(view: View, tokens: int, settings: Settings) -> dict[int, Ro
                 seen.add(text_of(remark))
                 tokens -= cost
         if calls := [call for call in round_.calls if is_standing(call, view)]:
-            standing[index] = round_.with_calls(calls)._replace(remark=remark)
+            standing[index] = replace(round_.with_calls(calls), remark=remark)
         elif remark:
             brief = cleared(round_, settings)
             if not settings.ruler.within(brief.messages, 5 * MARKER_TOKENS):
                 brief = Round(NO_REPLY)
-            standing[index] = brief._replace(remark=remark)
+            standing[index] = replace(brief, remark=remark)
     return standing
 
 

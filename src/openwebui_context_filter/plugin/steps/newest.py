@@ -81,8 +81,9 @@ def with_sendable_calls(
             NO_REPLY if newest.remark else {"role": "assistant"}, remark=newest.remark
         )
     elif sendable.images:
-        sendable = sendable._replace(
-            images=with_images_within(sendable.images, free * 2 // 3, settings)
+        sendable = replace(
+            sendable,
+            images=with_images_within(sendable.images, free * 2 // 3, settings),
         )
     return replace(view, rounds=[*older, sendable]), [
         c for c in newest.calls if c not in kept

@@ -1,6 +1,8 @@
 """Pinned results: those of `keep_tools`, and skills that the model has loaded."""
 
 from collections.abc import Iterable
+from dataclasses import replace
+from functools import cache
 
 from ..chat.calls import Call
 from ..chat.messages import flat
@@ -13,11 +15,12 @@ def pin_candidates(view: View, settings: Settings) -> list[Call]:
     """The newest of each distinct call, the newest first."""
     if not (settings.has_tools or settings.valves.keep_tools):
         return []
-    turns = [t for t in view.finished if any(map(settings.pins, t.tool_names))]
+    pins = cache(settings.pins)
+    turns = [turn for turn in view.finished if turn.may_call(pins)]
     rounds = flat(turn.rounds for turn in turns) + view.rounds
     newest: dict[object, Call] = {}
     for call in reversed(flat(round_.calls for round_ in rounds)):
-        if settings.pins(call.name) and call.is_replayable and not call.outcome:
+        if pins(call.name) and call.is_replayable and not call.outcome:
             newest.setdefault((call.name, str(call.parsed)), call)
     return list(newest.values())
 
@@ -37,9 +40,13 @@ def pinned_rounds(view: View) -> tuple[Round, ...]:
     shown = {call for each in view.exchanges for call in each.turn.calls} & view.kept
     homeless = set(view.pinned) - shown
     names = {call.name for call in homeless}
-    turns = [turn for turn in view.finished if names & turn.tool_names] if names else []
+    turns = (
+        [turn for turn in view.finished if turn.may_call(names.__contains__)]
+        if names
+        else []
+    )
     return tuple(
-        round_._replace(opener=round_.opener | {"content": ""}, images=None).only(
+        replace(round_, opener=round_.opener | {"content": ""}, images=None).only(
             homeless
         )
         for round_ in flat(turn.rounds for turn in turns)

@@ -24,6 +24,7 @@ from .records import without_pictures
 from .view import NO_REPLY, Event, Exchange, View, asked
 
 BRIEF_TURN_CALLS, MOST_WRITINGS = 3, 8
+MOST_CHARACTERS_A_TOKEN = 6  # so that what is plainly too large is not measured
 
 
 def retain(view: View, settings: Settings) -> View:
@@ -115,9 +116,14 @@ def costs_of(turn: Turn, calls: Iterable[Call]) -> dict[Call, int]:
 
 def small_calls(turn: Turn, calls: list[Call], most: int) -> dict[Call, int] | None:
     """Of a brief turn, all but its outsized calls. None for a turn of much work."""
-    if len(calls) > BRIEF_TURN_CALLS and CL100K.rough(traffic_of(turn, calls)) > most:
+    lengths = {call: len(call.arguments) + len(call.result) for call in calls}
+    longest = most * MOST_CHARACTERS_A_TOKEN
+    if len(calls) > BRIEF_TURN_CALLS and sum(lengths.values()) > longest:
         return None
-    small = {call: cost for call, cost in costs_of(turn, calls).items() if cost <= most}
+    costs = costs_of(turn, (call for call in calls if lengths[call] <= longest))
+    small = {call: cost for call, cost in costs.items() if cost <= most}
+    if len(calls) > max(BRIEF_TURN_CALLS, len(small)):
+        return None
     return small if sum(small.values()) <= most else None
 
 
@@ -138,7 +144,9 @@ def useful_calls(turns: list[Turn], budget: int, pinned: Container[Call]) -> lis
     if not budget:
         return []
     native = [[c for c in turn.calls if c.answer and c not in pinned] for turn in turns]
-    if CL100K.within(flat(map(traffic_of, turns, native)), budget):
+    characters = sum(len(call.result) for call in flat(native))
+    may_fit = characters <= 2 * budget * MOST_CHARACTERS_A_TOKEN
+    if may_fit and CL100K.within(flat(map(traffic_of, turns, native)), budget):
         return flat(native)
     kept: dict[Call, int] = {}
     for turn, calls in zip(turns, native):

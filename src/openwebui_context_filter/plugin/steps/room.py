@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ..chat.messages import Message, text_of
+from ..chat.messages import Message, flat, text_of
 from ..settings.settings import Settings
 from .view import View
 
@@ -12,6 +12,7 @@ class Room(NamedTuple):
 
     usual: int
     most: int  # more than `usual` where the margin and the reply's room have to yield
+    older: int  # what the rounds before the newest would take, counted up to `most`
 
 
 def fixed_messages(view: View, settings: Settings) -> list[Message]:
@@ -52,4 +53,6 @@ def room_of(view: View, settings: Settings) -> Room:
     crowded = min(max(window // 8, 2000), free - min(free // 8, 1024))
     # A running message that stands among the rounds is measured again with them.
     own = ruler.size(remark, window)
-    return Room(rounded(max(usual, crowded // 2)) + own, max(usual, crowded) + own)
+    most = max(usual, crowded) + own
+    older = ruler.size(flat([round_.messages for round_ in view.rounds[:-1]]), most)
+    return Room(rounded(max(usual, crowded // 2)) + own, most, older)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
+from functools import cached_property
 from typing import NamedTuple
 
 from ..chat.calls import Call
@@ -109,17 +110,21 @@ class View:
     def told(self, event: Event, number: int = 1) -> "View":
         return replace(self, events={**self.events, event: number}) if number else self
 
+    def also(self, event: Event, number: int) -> "View":
+        """Adds to what an earlier step has told."""
+        return self.told(event, self.events.get(event, 0) + number)
+
     @property
     def left_out_turns(self) -> int:
         """Those that are neither shown nor in the summary."""
         return self.start - (self.summary.turns if self.summary.text else 0)
 
-    @property
+    @cached_property
     def last_remark(self) -> Message | None:
         """The running message, if it came after a result."""
         return next((r.remark for r in reversed(self.rounds) if r.remark), None)
 
-    @property
+    @cached_property
     def past(self) -> list[Message]:
         """The lead joins the first shown question where it can: a message of its own
         breaks strict role orders, and the running question is the host's prompt."""
@@ -142,7 +147,7 @@ class View:
             self.matches
         )
 
-    @property
+    @cached_property
     def loop(self) -> list[Message]:
         return flat([round_.messages for round_ in mended(self.rounds)])
 

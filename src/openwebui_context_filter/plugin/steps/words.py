@@ -66,7 +66,7 @@ def words_of(turn: Turn) -> str:
 
 
 def answers_of(turn: Turn) -> list[str]:
-    return answer_records(turn.calls) if "ask_user" in turn.tool_names else []
+    return answer_records(turn.calls) if turn.may_call("ask_user".__eq__) else []
 
 
 def affordable_words(
