@@ -36,7 +36,7 @@ BARE_ID = re.compile(
     re.ASCII,
 )
 # Starts with a literal, which lets the search skip ahead quickly.
-FROM_A_SLASH = re.compile(r"/[\w./@~+%#?=&-]{2,300}+", re.ASCII)
+FROM_A_SLASH = re.compile(r"/(?:/[\w.-]{1,99}+:\d{2,5})?[\w./@~+%#?=&-]*+", re.ASCII)
 BEFORE_A_SLASH = re.compile(r":s?ptth|[\w.@~-]{0,60}", re.ASCII)  # read backwards
 FILE_NAME = re.compile(r"/[^/?]*\.[A-Za-z]\w{0,7}\Z")
 WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
@@ -54,6 +54,8 @@ def is_sentence(value: str, most_words: int) -> bool:
     words = WORD.findall(value)
     if len(words) >= 3 and len(FUNCTION_WORDS.intersection(map(str.lower, words))) > 1:
         return True
+    if not value.isascii():
+        return True  # some scripts need no spaces for a sentence
     for step in value.split("/"):
         if len(step) > 3 * most_words:
             spoken = [w for w in WORD.findall(step) if len(w) > 2]
@@ -61,7 +63,7 @@ def is_sentence(value: str, most_words: int) -> bool:
             wordy = len(spoken) > most_words and 5 * len("".join(spoken)) > 3 * len(
                 step
             )
-            if wordy or max(map(len, spoken), default=0) > 20 or not step.isascii():
+            if wordy or max(map(len, spoken), default=0) > 20:
                 return True
     return False
 
@@ -70,18 +72,23 @@ def paths_in(text: str) -> Iterator[str]:
     """Paths of files, and web addresses."""
     seen = set()
     for found in FROM_A_SLASH.finditer(text):
-        if found[0] in seen:
+        if not 3 < len(rest := found[0].rstrip(".")) <= 300 or rest in seen:
             continue
-        seen.add(found[0])
-        before = text[max(0, found.start() - 60) : found.start()].rpartition("\\n")[2]
-        lead = BEFORE_A_SLASH.match(before[::-1])
-        path = (lead[0][::-1] if lead else "") + found[0].rstrip(".")
-        path = re.sub(r"\A[ab]/(?=.*/)", "", path)  # as a diff spells it
-        is_file = FILE_NAME.search(path) and "/" in path[1:]
-        if is_file or path.startswith(("http://", "https://")):
-            if not is_sentence(path, most_words=5) and not SECRET_KEY.search(
-                path.partition("?")[2]
-            ):
+        seen.add(rest)
+        if rest.startswith("//") or FILE_NAME.search(rest):
+            before = text[max(0, found.start() - 60) : found.start()].rpartition("\\n")[
+                2
+            ]
+            lead = BEFORE_A_SLASH.match(before[::-1])
+            path = (lead[0][::-1] if lead else "") + rest
+            path = (
+                path[2:] if path.startswith(("a/", "b/")) and "/" in path[2:] else path
+            )  # a diff's
+            is_whole = (
+                path.startswith("http") if rest.startswith("//") else "/" in path[1:]
+            )
+            has_secret = "?" in path and SECRET_KEY.search(path.partition("?")[2])
+            if is_whole and not has_secret and not is_sentence(path, most_words=5):
                 yield path
 
 
@@ -92,7 +99,7 @@ def ids_in(result: str) -> Iterator[str]:
     if len(result) <= SHORT_RESULT:
         labelled = [f"{m['key']}={m['value']}" for m in LABELLED_ID.finditer(result)]
         yield from (ids := labelled + SHAPED_ID.findall(result.strip()))
-        if not ids and len(result) <= TERSE_RESULT:
+        if not ids and len(result) <= TERSE_RESULT and not SECRET_KEY.search(result):
             yield from (m["value"] or m["number"] for m in BARE_ID.finditer(result))
 
 

@@ -10,13 +10,10 @@ from ..chat.tokens import CL100K
 from ..chat.turns import Chat, parse
 from ..host.caller import Caller
 from ..host.catalog import model_of
-from ..host.routing import route_for
-from ..host.saved import saved_error, saved_valves
+from ..host.failures import watch_for_errors
 from ..recall.tool import RECALL_SPEC, Recall
-from ..report import Skip, log
-from ..routes.route import Route
+from ..report import log
 from ..settings.settings import Settings
-from ..settings.typed import globs
 from ..settings.valves import Valves
 from ..settings.windows import Window
 from ..steps.build import build
@@ -30,6 +27,7 @@ from ..summary.plan import Decision, Plan
 from ..summary.showing import show_summary
 from ..summary.supply import Supply
 from ..summary.table import Summary
+from .access import Access
 from .agent import Session, fingerprint, session_for
 from .lessons import learn
 from .progress import Progress
@@ -60,8 +58,10 @@ class Reply:
     ) -> None:
         self.settings, self.caller, self.worker = settings, caller, worker
         self.status, self.progress = status, progress
-        self.supply = Supply(worker.jobs, caller, self.route, self.ban)
+        access = Access(settings, caller, worker)
+        self.supply = Supply(worker.jobs, caller, access.route, access.ban)
         self.recall = Recall(settings)
+        self.errors = watch_for_errors(caller)
         self.session: Session | None = None
 
     @classmethod
@@ -118,7 +118,8 @@ class Reply:
                 chat, settings, self.caller, self.worker.facts
             )
             body = body | {"user": self.session.id}
-            if not self.session.is_new:
+            is_later_round = self.progress.view and chat.running.replies
+            if is_later_round or not self.session.is_new:
                 chat = Chat(chat.head, chat.turns[len(chat.finished) :])
 
         decision = Decision(self.progress.summary)
@@ -168,22 +169,6 @@ class Reply:
         tools = CL100K.rough([{"content": view.tools}])
         return body, Outcome(view, before + tools, after + tools, self.supply.fallback)
 
-    async def route(self) -> Route:
-        return await route_for(
-            self.caller, self.settings.valves, self.settings.model, self.worker.servers
-        )
-
-    async def ban(self) -> Skip | None:
-        model = self.settings.model
-        site = await saved_valves(self.caller, self.worker.valves())
-        valves, problems = valves_of(site, model, self.caller)
-        if problems:
-            return Skip("bad_valves", cause=problems[0])
-        if any(map(globs(valves.no_summary_models).match, model.names)):
-            return Skip("no_summary_models")
-        is_same = valves.summary_model == self.settings.valves.summary_model
-        return None if is_same and valves.mode != "off" else Skip("withdrawn")
-
     async def end(self, answer: str | None) -> None:
         """`answer` is None after a stop or an error, when `outlet` does not come."""
         await self.status.close(await self.lesson())
@@ -200,13 +185,17 @@ class Reply:
             await show_summary(summary, self.progress.chat, self.caller, facts)
 
     async def lesson(self) -> Window | None:
-        can_learn = self.settings.valves.mode not in ("off", "agent")
-        error = await saved_error(self.caller) if can_learn else ""
-        if not error:
+        def sent() -> list[Message]:
+            view = self.progress.view
+            return (
+                everything(view, self.settings) if view else self.progress.chat.messages
+            )
+
+        if self.settings.valves.mode in ("off", "agent"):
             return None
-        view = self.progress.view
-        sent = everything(view, self.settings) if view else self.progress.chat.messages
-        return await learn(error, sent, self.settings, self.caller, self.worker.facts)
+        return await learn(
+            self.errors, sent, self.settings, self.caller, self.worker.facts
+        )
 
     async def prepare_next(self, answer: str | None) -> None:
         """Makes the summary that the next request would otherwise wait for."""

@@ -1,6 +1,6 @@
 """All that the steps may know besides the chat. It is fixed for a whole reply."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..chat.tokens import Ruler
 from .models import Model
@@ -25,10 +25,16 @@ class Settings:
     headroom: int = 0  # tokens for the tools and results that it adds afterwards
     typed: str = ""  # the running message without what the host added, if it tells
     own_system: str = ""  # the same for the system text
+    parameters: str = ""  # the request's other fields, which an error may quote
 
     @property
     def ruler(self) -> Ruler:
         return self.model.ruler
+
+    @property
+    def lenient_ruler(self) -> Ruler:
+        """For what has to be sent in any case, where a guess must not rule it out."""
+        return replace(self.ruler, splits_digits=False)
 
     @property
     def searches_for_model(self) -> bool:

@@ -2,8 +2,7 @@
 
 from typing import NamedTuple
 
-from ..chat.messages import Message, text_of
-from ..chat.tokens import CL100K
+from ..chat.messages import Message, flat, text_of
 from ..settings.settings import Settings
 from .view import View
 
@@ -13,6 +12,7 @@ class Room(NamedTuple):
 
     usual: int
     most: int  # more than `usual` where the margin and the reply's room have to yield
+    older: int  # what the rounds before the newest would take, counted up to `most`
 
 
 def fixed_messages(view: View, settings: Settings) -> list[Message]:
@@ -49,8 +49,10 @@ def room_of(view: View, settings: Settings) -> Room:
     fixed = fixed_messages(view, settings) + remark
     usual = max(0, comfortable(settings) - ruler.size(fixed, window))
     usual -= min(settings.headroom, usual * 3 // 4)
-    free = max(0, window - CL100K.size(fixed, window))
+    free = max(0, window - settings.lenient_ruler.size(fixed, window))
     crowded = min(max(window // 8, 2000), free - min(free // 8, 1024))
     # A running message that stands among the rounds is measured again with them.
     own = ruler.size(remark, window)
-    return Room(rounded(max(usual, crowded // 2)) + own, max(usual, crowded) + own)
+    most = max(usual, crowded) + own
+    older = ruler.size(flat([round_.messages for round_ in view.rounds[:-1]]), most)
+    return Room(rounded(max(usual, crowded // 2)) + own, most, older)
