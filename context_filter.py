@@ -412,7 +412,7 @@ VOCABULARY = Vocabulary()
 def sample_of(texts: list[str]) -> str:
     """Evenly spread spots of the texts."""
     starts = list(accumulate(map(len, texts), initial=0))
-    spots = min(MOST_SPOTS, max(LEAST_SPOTS, starts[-1] // 4000))
+    spots = min(MOST_SPOTS, max(LEAST_SPOTS, starts[-1] // 1500))
     if starts[-1] <= spots * SPOT:
         return "".join(texts)
     found = []
@@ -493,8 +493,12 @@ class Ruler:
     def rough(self, messages: Iterable[Message]) -> int:
         """For text that is not worth reading whole."""
         texts, fixed = self.contents(messages)
-        sample = sample_of(texts)
-        return fixed + self.count(sample) * sum(map(len, texts)) // max(1, len(sample))
+        sample, length = sample_of(texts), sum(map(len, texts))
+        # Each spot begins and ends inside a word, which costs about a token.
+        tokens = self.count(sample) - (
+            len(sample) // SPOT if len(sample) < length else 0
+        )
+        return fixed + max(0, tokens) * length // max(1, len(sample))
 
     def start_of(self, text: str, tokens: int) -> str:
         """A start of `text` that has nearly, and at most, this many tokens."""
@@ -649,8 +653,9 @@ REJECTION = re.compile(
 )
 FAILURE = re.compile(
     r"\W{0,9}(?:tool_use_error|(?:[\w.]*(?:error|exception)|fatal|ошибка|错误|fehler|erreur)"
-    r"(?: ?[:：!(]| \d| (?:[a-z]+ing|while)\b[^\n]{0,200}:|$)|traceback \(|failed\b|http error|an error occurred"
-    r"|(?:unable to|could not|cannot) |(?:command |process )?exit(?:ed with)? (?:code|status):? [1-9]"
+    r"(?: ?[:：!(]| \d| (?:[a-z]+ing|while)\b[^\n]{0,200}:|$)"
+    r"|traceback \(|failed\b|http error|an error occurred|(?:unable to|could not|cannot) "
+    r"|(?:command |process )?exit(?:ed with)? (?:code|status):? [1-9]"
     r"|(?:HTTP\S* )?[45]\d\d (?:bad|unauth|forbid|not |internal|service|too many|gateway))",
     re.IGNORECASE,
 )
@@ -1923,9 +1928,9 @@ class Settings:
 # Keyword search over passages of text, in any script.
 
 MOST_TERMS, MOST_HITS = 48, 1000
-# How much of a hit's score goes to the texts one, two and three places away: an answer
+# How much of a hit's score goes to the texts one to four places away: an answer
 # often shares no word with the question that it follows.
-NEIGHBOURS = (0.5, 0.3, 0.15)
+NEIGHBOURS = (0.6, 0.4, 0.25, 0.15)
 # Thai, Lao, Myanmar, Khmer, kana and Han.
 UNSPACED = (
     "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff"
@@ -3989,7 +3994,7 @@ class Archive:
 # ---- recall.search -------------------------------------------------------------------
 # The answer to a search: the best matches that the request does not show.
 
-SEARCH_TOKENS, HEADER_TOKENS, LABEL_TOKENS = 2000, 40, 11
+SEARCH_TOKENS, HEADER_TOKENS = 2000, 30
 EXCERPT_CHARACTERS = 900
 MOST_COMPARED = 300  # matches that are checked against the request and each other
 
@@ -4061,57 +4066,57 @@ def hit(chunks: list[Chunk]) -> str:
 
 def hits_of(taken: dict[int, Chunk]) -> list[str]:
     """In the order of `taken`, which is the best first."""
+    groups: list[list[int]] = []
+    for position in sorted(taken):
+        before = taken.get(position - 1)
+        if before and before.is_short_message and taken[position].is_short_message:
+            groups[-1].append(position)
+        else:
+            groups.append([position])
     places = {position: place for place, position in enumerate(taken)}
-    runs = groupby(
-        enumerate(sorted(taken)),
-        lambda p: p[1] - p[0] if taken[p[1]].is_short_message else -1 - p[1],
-    )
-    groups = [[position for _, position in run] for _, run in runs]
-    groups.sort(key=lambda group: min(places[position] for position in group))
+    groups.sort(key=lambda group: min(map(places.__getitem__, group)))
     return [hit([taken[position] for position in group]) for group in groups]
+
+
+def overlaps(chunk: Chunk, other: Chunk) -> bool:
+    return (
+        chunk.item is other.item
+        and abs(chunk.start - other.start) < EXCERPT_CHARACTERS // 3
+    )
 
 
 def search(
     chunks: list[Chunk], index: Index, query: str, offset: int, shown: str
 ) -> str:
     """Empty if nothing matches."""
-    scores = index.scores(keywords(query)) or literal_scores(chunks, query)
-    order = ranked(
-        scores, lambda n: 0 <= n < len(chunks) and chunks[n].is_short_message
-    )
-    fresh = list(news(chunks, order, shown))
-    if not fresh[offset:]:
-        told = (
-            "No more matches." if fresh else "Every match is already in the chat above."
-        )
-        return f"{told} Try other keywords." * bool(order)
+    if not (scores := index.scores(keywords(query)) or literal_scores(chunks, query)):
+        return ""
+    short = {n for n, chunk in enumerate(chunks) if chunk.is_short_message}
+    if not (fresh := list(news(chunks, ranked(scores, short.__contains__), shown))):
+        return "Every match is already in the chat above. Try other keywords."
+    if offset >= len(fresh):
+        return "No more matches. Try other keywords."
     taken: dict[int, Chunk] = {}
-    end = offset
+    end, budget = offset, SEARCH_TOKENS - HEADER_TOKENS
     for position in fresh[offset:]:
         chunk = centred(chunks[position], query)
-        repeats = any(
-            c.item is chunk.item
-            and abs(c.start - chunk.start) < EXCERPT_CHARACTERS // 3
-            for c in taken.values()
-        )
-        more = taken if repeats else taken | {position: chunk}
-        if (
-            taken
-            and sum(map(CL100K.count, hits_of(more))) > SEARCH_TOKENS - HEADER_TOKENS
-        ):
-            break
-        taken, end = more, end + 1
+        if not any(overlaps(chunk, other) for other in taken.values()):
+            if (
+                taken
+                and sum(map(CL100K.count, hits_of(taken | {position: chunk}))) > budget
+            ):
+                break
+            taken[position] = chunk
+        end += 1
     rest = f"; for more, repeat the query with offset={end}" * (end < len(fresh))
     header = f"[Matches {offset + 1}-{end} of {len(fresh)}, best first{rest}]\n"
-    return header + CL100K.start_of(
-        "".join(hits_of(taken)), SEARCH_TOKENS - HEADER_TOKENS + 10
-    )
+    return header + CL100K.start_of("".join(hits_of(taken)), budget + 5)
 
 
 # ---- recall.tool ---------------------------------------------------------------------
 # The recall_context tool: search and paged reading of what was removed.
 
-MOST_PAGE_TOKENS = 16_000
+MOST_PAGE_TOKENS, PAGE_HEADER_TOKENS = 16_000, 50
 # Sent with every request, so every word is paid for many times.
 RECALL_SPEC: Message = {
     "name": RECALL_TOOL,
@@ -4142,7 +4147,9 @@ def page(item: Item, ref: str, offset: int, tokens: int) -> str:
         )
     if offset and offset >= total:
         return f"ref={ref} has only {total} characters. Give a smaller offset."
-    budget = max(HEADER_TOKENS, tokens - HEADER_TOKENS - CL100K.count(item.label))
+    budget = max(
+        PAGE_HEADER_TOKENS, tokens - PAGE_HEADER_TOKENS - CL100K.count(item.label)
+    )
     text = CL100K.start_of(item.text[offset:], budget)
     end = offset + len(text)
     more = f"for more, ref={ref} offset={end}" if end < total else "the end"
@@ -4685,6 +4692,8 @@ class OllamaRoute(ChatRoute):
 SUMMARIZING = ContextVar("summarizing", default=False)
 # A pipe may block or hang, which must cost the host none of its own threads.
 PIPE_THREADS = ThreadPoolExecutor(8, "context-filter-pipe")
+# Many pipes catch their own failure and end with this, even halfway through an answer.
+PIPE_ERROR = re.compile(r"\s*Error: \S")
 RESPONSE_START = re.compile(r"\s*(?:[{:]|data:|event:|id:)")
 
 
@@ -4697,8 +4706,10 @@ async def in_pipe_thread(work: Callable[[], Any]) -> Any:
 async def pieces_of(result: Any) -> AsyncIterator[Any]:
     """A pipe may give text, an object, a response, or a stream of any of these."""
     result = await result if inspect.isawaitable(result) else result
-    result = getattr(result, "body_iterator", result)
-    if isinstance(result, AsyncIterable):
+    if hasattr(result, "body_iterator"):
+        async for chunk in result.body_iterator:
+            yield chunk.encode() if isinstance(chunk, str) else chunk
+    elif isinstance(result, AsyncIterable):
         async for piece in result:
             yield piece
     elif isinstance(result, Iterator):
@@ -4732,7 +4743,8 @@ def as_wire(pieces: list[Any]) -> str:
     a finish reason or without, so a whole and empty message closes it."""
     lines: list[str] = []
     for are_bytes, run in groupby(pieces, lambda p: isinstance(p, bytes)):
-        lines += [joined_chunks(run)] if are_bytes else map(as_event, run)
+        alike = list(run)
+        lines += [joined_chunks(alike)] if are_bytes else map(as_event, alike)
     return "\n".join([*lines, as_event("")])
 
 
@@ -4759,6 +4771,8 @@ class PipeRoute(Route):
             SUMMARIZING.reset(token)
         if size > MOST_ANSWER_BYTES:
             raise Fallback("too_long")
+        if pieces and PIPE_ERROR.match(last := str(pieces[-1])):
+            raise failure_of(200, {}, last)
         return await asyncio.to_thread(lambda: read_answer(as_wire(pieces), chat_text))
 
 
@@ -5352,10 +5366,30 @@ def branches_of(saved: dict[str, Message], turns: int) -> Iterable[list[Message]
     return branches.values()
 
 
-def prefixes_on(branch: list[Message]) -> tuple[str, ...]:
-    sent = [{k: m[k] for k in ("role", "content", "output") if k in m} for m in branch]
+async def with_pictures(caller: Caller, saved: Message) -> Message:
+    """As the host sends it, since a question's pictures are part of its hash."""
+    pictures = [
+        {"type": "image_url", "image_url": {"url": file["url"]}}
+        for file in saved.get("files") or []
+        if any(str(file.get(k)).startswith("image") for k in ("type", "content_type"))
+        if not file.get("url", "http").startswith("http")  # nothing is downloaded
+    ]
+    if saved.get("role") != "user" or not pictures:
+        return saved
+    sent = with_content(saved, text_of(saved), pictures)
+    read = internal("utils.middleware", "convert_url_images_to_base64")
+    takes_user = "user" in inspect.signature(read).parameters
+    await read({"messages": [sent]}, *[host_user(caller)] * takes_user)
+    return sent
+
+
+def prefixes_on(branch: list[Message]) -> Iterator[str]:
+    """With its empty replies and without: hosts differ in which they send."""
     replay = internal("utils.middleware", "process_messages_with_output")
-    return prefixes_of(turn.key for turn in parse(replay(sent), NO_LINES).turns)
+    filled = [m for m in branch if m.get("content") or m.get("output")]
+    for messages in [branch] if filled == branch else [branch, filled]:
+        turns = parse(replay(messages), NO_LINES).turns
+        yield from prefixes_of(turn.key for turn in turns)
 
 
 async def living_prefixes(caller: Caller, turns: int) -> set[str]:
@@ -5364,8 +5398,9 @@ async def living_prefixes(caller: Caller, turns: int) -> set[str]:
     with contextlib.suppress(Exception):
         chats = internal("models.chats", "Chats")
         saved = await chats.get_messages_map_by_chat_id(caller.chat_id)
+        sent = {key: await with_pictures(caller, m) for key, m in saved.items()}
         return await asyncio.to_thread(
-            lambda: {p for b in branches_of(saved, turns) for p in prefixes_on(b)}
+            lambda: {p for b in branches_of(sent, turns) for p in prefixes_on(b)}
         )
     return set()
 
@@ -6913,7 +6948,8 @@ def news_of(outcome: Outcome, settings: Settings, is_admin: bool) -> dict[str, s
         if settings.has_recall_tool:
             words += "; the model can look them up"
         news[" ".join([*lost, "cut" * was_cut])] = words
-    if why and not why.is_wanted:
+    is_in_warning = is_admin and why and why.reason in ("bad_valves", "model_unknown")
+    if why and not why.is_wanted and not is_in_warning:
         # Valve names mean nothing to a user.
         is_plain = is_admin or "_" not in str(why)
         reason = why if is_plain else "the summarizer is not set up"

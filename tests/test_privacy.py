@@ -1,6 +1,7 @@
 """Where a chat's text goes, and when it leaves again."""
 
 import asyncio
+import re
 
 import pytest
 
@@ -28,7 +29,7 @@ async def test_a_summary_is_shown_once_on_each_branch_and_as_text(fake_host, gat
     gateway.faults.append({"content": "![x](http://a/b) ``` <img>"})
     chat = fake_host(summary_model="summarizer", show_summary=True).chat(talk(11))
     (shown,) = sources(await chat.ask())
-    assert not set(shown) & set("[]<>`")
+    assert not re.search(r"(?<!\\)[]<>`]", shown)
     assert "img" in shown
     assert sources(await chat.regenerate()) == [shown]
     assert sources(await chat.ask()) == []

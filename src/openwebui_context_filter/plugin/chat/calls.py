@@ -18,8 +18,9 @@ REJECTION = re.compile(
 )
 FAILURE = re.compile(
     r"\W{0,9}(?:tool_use_error|(?:[\w.]*(?:error|exception)|fatal|ошибка|错误|fehler|erreur)"
-    r"(?: ?[:：!(]| \d| (?:[a-z]+ing|while)\b[^\n]{0,200}:|$)|traceback \(|failed\b|http error|an error occurred"
-    r"|(?:unable to|could not|cannot) |(?:command |process )?exit(?:ed with)? (?:code|status):? [1-9]"
+    r"(?: ?[:：!(]| \d| (?:[a-z]+ing|while)\b[^\n]{0,200}:|$)"
+    r"|traceback \(|failed\b|http error|an error occurred|(?:unable to|could not|cannot) "
+    r"|(?:command |process )?exit(?:ed with)? (?:code|status):? [1-9]"
     r"|(?:HTTP\S* )?[45]\d\d (?:bad|unauth|forbid|not |internal|service|too many|gateway))",
     re.IGNORECASE,
 )

@@ -108,7 +108,7 @@ VOCABULARY = Vocabulary()
 def sample_of(texts: list[str]) -> str:
     """Evenly spread spots of the texts."""
     starts = list(accumulate(map(len, texts), initial=0))
-    spots = min(MOST_SPOTS, max(LEAST_SPOTS, starts[-1] // 4000))
+    spots = min(MOST_SPOTS, max(LEAST_SPOTS, starts[-1] // 1500))
     if starts[-1] <= spots * SPOT:
         return "".join(texts)
     found = []
@@ -189,8 +189,12 @@ class Ruler:
     def rough(self, messages: Iterable[Message]) -> int:
         """For text that is not worth reading whole."""
         texts, fixed = self.contents(messages)
-        sample = sample_of(texts)
-        return fixed + self.count(sample) * sum(map(len, texts)) // max(1, len(sample))
+        sample, length = sample_of(texts), sum(map(len, texts))
+        # Each spot begins and ends inside a word, which costs about a token.
+        tokens = self.count(sample) - (
+            len(sample) // SPOT if len(sample) < length else 0
+        )
+        return fixed + max(0, tokens) * length // max(1, len(sample))
 
     def start_of(self, text: str, tokens: int) -> str:
         """A start of `text` that has nearly, and at most, this many tokens."""

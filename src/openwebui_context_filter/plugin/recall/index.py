@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterable, Iterator
 from ..chat.messages import sendable
 
 MOST_TERMS, MOST_HITS = 48, 1000
-# How much of a hit's score goes to the texts one, two and three places away: an answer
+# How much of a hit's score goes to the texts one to four places away: an answer
 # often shares no word with the question that it follows.
-NEIGHBOURS = (0.5, 0.3, 0.15)
+NEIGHBOURS = (0.6, 0.4, 0.25, 0.15)
 # Thai, Lao, Myanmar, Khmer, kana and Han.
 UNSPACED = (
     "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff"

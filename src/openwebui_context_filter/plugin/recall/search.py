@@ -2,14 +2,14 @@
 
 import re
 from collections.abc import Iterator
-from itertools import groupby, islice
+from itertools import islice
 
 from ..chat.identity import ref_of
 from ..chat.tokens import CL100K
 from .archive import Chunk
 from .index import MOST_HITS, Index, keywords, ranked
 
-SEARCH_TOKENS, HEADER_TOKENS, LABEL_TOKENS = 2000, 40, 11
+SEARCH_TOKENS, HEADER_TOKENS = 2000, 30
 EXCERPT_CHARACTERS = 900
 MOST_COMPARED = 300  # matches that are checked against the request and each other
 
@@ -81,48 +81,48 @@ def hit(chunks: list[Chunk]) -> str:
 
 def hits_of(taken: dict[int, Chunk]) -> list[str]:
     """In the order of `taken`, which is the best first."""
+    groups: list[list[int]] = []
+    for position in sorted(taken):
+        before = taken.get(position - 1)
+        if before and before.is_short_message and taken[position].is_short_message:
+            groups[-1].append(position)
+        else:
+            groups.append([position])
     places = {position: place for place, position in enumerate(taken)}
-    runs = groupby(
-        enumerate(sorted(taken)),
-        lambda p: p[1] - p[0] if taken[p[1]].is_short_message else -1 - p[1],
-    )
-    groups = [[position for _, position in run] for _, run in runs]
-    groups.sort(key=lambda group: min(places[position] for position in group))
+    groups.sort(key=lambda group: min(map(places.__getitem__, group)))
     return [hit([taken[position] for position in group]) for group in groups]
+
+
+def overlaps(chunk: Chunk, other: Chunk) -> bool:
+    return (
+        chunk.item is other.item
+        and abs(chunk.start - other.start) < EXCERPT_CHARACTERS // 3
+    )
 
 
 def search(
     chunks: list[Chunk], index: Index, query: str, offset: int, shown: str
 ) -> str:
     """Empty if nothing matches."""
-    scores = index.scores(keywords(query)) or literal_scores(chunks, query)
-    order = ranked(
-        scores, lambda n: 0 <= n < len(chunks) and chunks[n].is_short_message
-    )
-    fresh = list(news(chunks, order, shown))
-    if not fresh[offset:]:
-        told = (
-            "No more matches." if fresh else "Every match is already in the chat above."
-        )
-        return f"{told} Try other keywords." * bool(order)
+    if not (scores := index.scores(keywords(query)) or literal_scores(chunks, query)):
+        return ""
+    short = {n for n, chunk in enumerate(chunks) if chunk.is_short_message}
+    if not (fresh := list(news(chunks, ranked(scores, short.__contains__), shown))):
+        return "Every match is already in the chat above. Try other keywords."
+    if offset >= len(fresh):
+        return "No more matches. Try other keywords."
     taken: dict[int, Chunk] = {}
-    end = offset
+    end, budget = offset, SEARCH_TOKENS - HEADER_TOKENS
     for position in fresh[offset:]:
         chunk = centred(chunks[position], query)
-        repeats = any(
-            c.item is chunk.item
-            and abs(c.start - chunk.start) < EXCERPT_CHARACTERS // 3
-            for c in taken.values()
-        )
-        more = taken if repeats else taken | {position: chunk}
-        if (
-            taken
-            and sum(map(CL100K.count, hits_of(more))) > SEARCH_TOKENS - HEADER_TOKENS
-        ):
-            break
-        taken, end = more, end + 1
+        if not any(overlaps(chunk, other) for other in taken.values()):
+            if (
+                taken
+                and sum(map(CL100K.count, hits_of(taken | {position: chunk}))) > budget
+            ):
+                break
+            taken[position] = chunk
+        end += 1
     rest = f"; for more, repeat the query with offset={end}" * (end < len(fresh))
     header = f"[Matches {offset + 1}-{end} of {len(fresh)}, best first{rest}]\n"
-    return header + CL100K.start_of(
-        "".join(hits_of(taken)), SEARCH_TOKENS - HEADER_TOKENS + 10
-    )
+    return header + CL100K.start_of("".join(hits_of(taken)), budget + 5)

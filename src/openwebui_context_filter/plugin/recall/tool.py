@@ -13,9 +13,9 @@ from ..steps.records import quoted
 from ..steps.sources import sources_of
 from ..steps.view import RUNNING_REF, View
 from .archive import RECALL_TOOL, Archive, Item, decoded_arguments
-from .search import HEADER_TOKENS, search
+from .search import search
 
-MOST_PAGE_TOKENS = 16_000
+MOST_PAGE_TOKENS, PAGE_HEADER_TOKENS = 16_000, 50
 # Sent with every request, so every word is paid for many times.
 RECALL_SPEC: Message = {
     "name": RECALL_TOOL,
@@ -46,7 +46,9 @@ def page(item: Item, ref: str, offset: int, tokens: int) -> str:
         )
     if offset and offset >= total:
         return f"ref={ref} has only {total} characters. Give a smaller offset."
-    budget = max(HEADER_TOKENS, tokens - HEADER_TOKENS - CL100K.count(item.label))
+    budget = max(
+        PAGE_HEADER_TOKENS, tokens - PAGE_HEADER_TOKENS - CL100K.count(item.label)
+    )
     text = CL100K.start_of(item.text[offset:], budget)
     end = offset + len(text)
     more = f"for more, ref={ref} offset={end}" if end < total else "the end"

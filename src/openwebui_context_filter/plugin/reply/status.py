@@ -66,7 +66,8 @@ def news_of(outcome: Outcome, settings: Settings, is_admin: bool) -> dict[str, s
         if settings.has_recall_tool:
             words += "; the model can look them up"
         news[" ".join([*lost, "cut" * was_cut])] = words
-    if why and not why.is_wanted:
+    is_in_warning = is_admin and why and why.reason in ("bad_valves", "model_unknown")
+    if why and not why.is_wanted and not is_in_warning:
         # Valve names mean nothing to a user.
         is_plain = is_admin or "_" not in str(why)
         reason = why if is_plain else "the summarizer is not set up"
