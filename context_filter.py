@@ -1195,6 +1195,11 @@ class Turn:
     def messages(self) -> list[Message]:
         return [self.question, *self.replies]
 
+    @property
+    def words(self) -> str:
+        """What the user typed."""
+        return FILE_TAGS.sub("", text_of(self.question))
+
     @cached_property
     def key(self) -> str:
         return turn_key(self.question, self.replies)
@@ -1841,6 +1846,11 @@ class Window(NamedTuple):
     def is_known(self) -> bool:
         return self.source not in (ASSUMED, NOT_LOADED)
 
+    @property
+    def cuts_documents(self) -> bool:
+        """A local server's least window does too, since it truncates without a word."""
+        return self.source != ASSUMED
+
 
 class Served(NamedTuple):
     """What a local server says of a model. 0 is for what it does not say."""
@@ -2108,6 +2118,11 @@ class Exchange(NamedTuple):
     def messages(self) -> list[Message]:
         return [framed(self.question, after=self.note), *self.replies]
 
+    def edited(self, edit: Callable[[Message], Message]) -> "Exchange":
+        """With `edit` applied to each of its messages, in their order."""
+        question = edit(self.question)
+        return self._replace(question=question, replies=list(map(edit, self.replies)))
+
 
 class Memory(NamedTuple):
     """A summary as the steps see it: what it says, and how many turns it stands for."""
@@ -2125,10 +2140,22 @@ class Lead(NamedTuple):
     rounds: tuple[Round, ...] = ()  # pinned calls
 
 
-class Excerpts(NamedTuple):
-    """What stands in for each document, by its whole text."""
+class Source(NamedTuple):
+    """A document between the host's tags."""
 
-    texts: Mapping[str, str]
+    opening: str
+    body: str
+    closing: str
+
+    @property
+    def text(self) -> str:
+        return "".join(self)
+
+
+class Excerpts(NamedTuple):
+    """What stands in for each document."""
+
+    texts: Mapping[Source, str]
     percent_shown: int
 
 
@@ -2198,9 +2225,8 @@ class View:
     @property
     def found(self) -> list[Message]:
         """Matches come last in the history, so that the cached prefix holds."""
-        return [{"role": "user", "content": self.matches}, UNDERSTOOD] * bool(
-            self.matches
-        )
+        question = {"role": "user", "content": self.matches}
+        return [question, UNDERSTOOD] if self.matches else []
 
     @cached_property
     def loop(self) -> list[Message]:
@@ -2243,6 +2269,7 @@ FORGED_TAG = re.compile(
 )
 MARKER_TOKENS = 30
 LEAST_CLIP_TOKENS = 2 * MARKER_TOKENS
+TOLD_IMAGES = 5  # of one message, each with a marker of its own
 
 
 def escaped(text: str, tags: re.Pattern[str] = FORGED_TAG) -> str:
@@ -2263,8 +2290,10 @@ def quoted(text: str, most: int) -> str:
 
 
 def marker(what: str, original: str, settings: Settings, offset: int = 0) -> str:
-    where = f" ref={ref_of(original)}" + f" offset={offset}" * bool(offset)
-    return f"[{what} left out to fit the context{where * settings.has_recall_tool}]"
+    where = ""
+    if settings.has_recall_tool:
+        where = f" ref={ref_of(original)}" + (f" offset={offset}" if offset else "")
+    return f"[{what} left out to fit the context{where}]"
 
 
 def without_pictures(text: str, settings: Settings) -> str:
@@ -2286,6 +2315,10 @@ def clipped(text: str, tokens: int, settings: Settings) -> str:
     return f"{head}\n{marker(what, text, settings, len(head))}\n{tail}"
 
 
+def shortened(message: Message, tokens: int, settings: Settings) -> Message:
+    return with_text(message, clipped(text_of(message), tokens, settings))
+
+
 def without_images(
     message: Message, gone: list[Message], settings: Settings
 ) -> Message:
@@ -2293,8 +2326,9 @@ def without_images(
     if not gone:
         return message
     left = [part for part in media_of(message) if not any(part is g for g in gone)]
-    told = [marker("Image", address_of(part), settings) for part in gone[-5:]]
-    told += [f"[{len(gone) - 5} more images left out]"] * (len(gone) > 5)
+    told = [marker("Image", address_of(part), settings) for part in gone[-TOLD_IMAGES:]]
+    if more := len(gone) - len(told):
+        told.append(f"[{more} more images left out]")
     return framed(with_content(message, text_of(message), left), after=" ".join(told))
 
 
@@ -2358,44 +2392,108 @@ def calls_within(calls: Iterable[Call], tokens: int, settings: Settings) -> list
 def pinned_rounds(view: View) -> tuple[Round, ...]:
     """The pinned calls of finished turns that no shown turn holds."""
     shown = {call for each in view.exchanges for call in each.turn.calls} & view.kept
-    homeless = set(view.pinned) - shown
+    if not (homeless := set(view.pinned) - shown):
+        return ()
     names = {call.name for call in homeless}
-    turns = (
-        [turn for turn in view.finished if turn.may_call(names.__contains__)]
-        if names
-        else []
-    )
+    rounds = flat(t.rounds for t in view.finished if t.may_call(names.__contains__))
     return tuple(
-        replace(round_, opener=round_.opener | {"content": ""}, images=None).only(
-            homeless
-        )
-        for round_ in flat(turn.rounds for turn in turns)
-        if homeless.intersection(round_.calls)
+        Round(round_.opener | {"content": ""}, round_.calls).only(homeless)
+        for round_ in rounds
+        if not homeless.isdisjoint(round_.calls)
     )
+
+
+# ---- steps.useful --------------------------------------------------------------------
+# Which calls of finished turns are worth `keep_tool_tokens`, judged by their shape.
+
+Costs = dict[Call, int]
+BRIEF_TURN_CALLS, MOST_WRITINGS = 3, 8
+MOST_CHARACTERS_A_TOKEN = 6  # so that what is plainly too large is not measured
+
+
+def useful_calls(turns: list[Turn], budget: int, pinned: Container[Call]) -> list[Call]:
+    """All, until a chat passes the budget. From then on, brief turns add their small
+    calls, which a follow-up may point to. A turn of much work, or a full budget, leaves
+    only the model's newest writing."""
+    if not budget:
+        return []
+    native = [[c for c in turn.calls if c.answer and c not in pinned] for turn in turns]
+    characters = sum(len(call.result) for call in flat(native))
+    may_fit = characters <= 2 * budget * MOST_CHARACTERS_A_TOKEN
+    if may_fit and CL100K.within(flat(map(traffic_of, turns, native)), budget):
+        return flat(native)
+    kept: Costs = {}
+    full = budget * 9 // 10  # since the costs are rough
+    for turn, calls in zip(turns, native):
+        small = small_calls(turn, calls, budget // 3)
+        if small is None:
+            writing = list(filter(is_authored, calls))[-MOST_WRITINGS:]
+            kept = newest_writing(kept | costs_of(turn, writing), budget)
+        elif sum(kept.values()) + sum(small.values()) > full:
+            kept = newest_writing(kept, budget) | small
+        else:
+            kept |= small
+    return list(kept)
+
+
+def traffic_of(turn: Turn, calls: list[Call]) -> list[Message]:
+    """All that keeping these calls adds to a request."""
+    messages, wanted = flat(call.messages for call in calls), set(calls)
+    for round_ in turn.rounds:
+        if not wanted.isdisjoint(round_.calls):
+            if thought := reasoning_of(round_.opener):
+                messages.append(thought | {"role": "assistant"})
+            if round_.images:
+                messages.append(round_.images)
+    return messages
+
+
+def costs_of(turn: Turn, calls: Iterable[Call]) -> Costs:
+    return {call: CL100K.rough(traffic_of(turn, [call])) for call in calls}
+
+
+def small_calls(turn: Turn, calls: list[Call], most: int) -> Costs | None:
+    """Of a brief turn, all but its outsized calls. None for a turn of much work."""
+    lengths = {call: len(call.arguments) + len(call.result) for call in calls}
+    longest = most * MOST_CHARACTERS_A_TOKEN
+    if len(calls) > BRIEF_TURN_CALLS and sum(lengths.values()) > longest:
+        return None
+    costs = costs_of(turn, (call for call in calls if lengths[call] <= longest))
+    small = {call: cost for call, cost in costs.items() if cost <= most}
+    is_brief = len(calls) <= max(BRIEF_TURN_CALLS, len(small))
+    return small if is_brief and sum(small.values()) <= most else None
+
+
+def is_authored(call: Call) -> bool:
+    """Whether the model wrote lines into something. Its later edits quote them."""
+    wrote = "\\n" in call.arguments and 2 * len(call.arguments) > len(call.result)
+    return wrote and bool(call.targets) and not call.outcome
+
+
+def newest_writing(costs: Costs, budget: int) -> Costs:
+    """More of it would cost more than the look-ups that it saves."""
+    taken: Costs = {}
+    for call, cost in reversed(costs.items()):
+        most = budget // 4 if taken else budget // 3
+        if is_authored(call) and sum(taken.values()) + cost <= most:
+            taken[call] = cost
+    return dict(reversed(taken.items()))
 
 
 # ---- steps.retain --------------------------------------------------------------------
 # Which calls of the finished turns stay with their results. The rest are stripped.
 
-BRIEF_TURN_CALLS, MOST_WRITINGS = 3, 8
-MOST_CHARACTERS_A_TOKEN = 6  # so that what is plainly too large is not measured
-
 
 def retain(view: View, settings: Settings) -> View:
-    turns = view.finished[view.start :]
-    pinned = calls_within(
-        pin_candidates(view, settings), settings.window.tokens // 6, settings
-    )
+    turns, sixth = view.finished[view.start :], settings.window.tokens // 6
+    pinned = calls_within(pin_candidates(view, settings), sixth, settings)
     whole = first_whole_turn(turns, settings)
-    budget = settings.valves.keep_tool_tokens * settings.has_tools
-    kept = [
-        *pinned,
-        *flat(turn.calls for turn in turns[whole:]),
-        *useful_calls(turns[:whole], budget, set(pinned)),
-    ]
+    budget = settings.valves.keep_tool_tokens if settings.has_tools else 0
+    useful = useful_calls(turns[:whole], budget, set(pinned))
+    kept = frozenset([*pinned, *useful, *flat(turn.calls for turn in turns[whole:])])
     exchanges = tuple(Exchange(turn, asked(turn), []) for turn in turns)
     view = replace(view, exchanges=exchanges, pinned=tuple(pinned))
-    return keeping(view, frozenset(kept), settings)
+    return keeping(view, kept, settings)
 
 
 def keeping(view: View, kept: frozenset[Call], settings: Settings) -> View:
@@ -2423,21 +2521,21 @@ def replies_of(turn: Turn, kept: Container[Call], settings: Settings) -> list[Me
         replies = [with_content({"role": "assistant"}, turn.gist, media)]
     if is_empty(replies[-1]) and replies[-1]["role"] == "assistant":
         replies.pop()
-    if not replies or replies[-1]["role"] != "assistant":
-        thought = (
-            {"reasoning_content": ""}
-            if replies and "reasoning_content" in replies[0]
-            else {}
+    if not replies:
+        replies.append(NO_REPLY)
+    elif replies[-1]["role"] != "assistant":
+        had_thought = "reasoning_content" in replies[0]
+        replies.append(
+            NO_REPLY | {"reasoning_content": ""} if had_thought else NO_REPLY
         )
-        replies.append(NO_REPLY | thought)
     return [with_text(m, without_pictures(text_of(m), settings)) for m in replies]
 
 
 def first_whole_turn(turns: list[Turn], settings: Settings) -> int:
     """Stripping a turn makes the provider read the later ones again. So turns go past
     `keep_tool_turns` until they outweigh those, and are then stripped together."""
-    least = settings.valves.keep_tool_turns * settings.keeps_chosen_calls
-    if not least:
+    least = settings.valves.keep_tool_turns
+    if not (least and settings.keeps_chosen_calls):
         return len(turns)
     weights, first = [CL100K.rough(turn.replies) for turn in turns], 0
     for edge in range(1, len(turns) - least + 1):
@@ -2446,89 +2544,15 @@ def first_whole_turn(turns: list[Turn], settings: Settings) -> int:
     return first
 
 
-def is_authored(call: Call) -> bool:
-    """Whether the model wrote text into something. Its later edits quote that text."""
-    wrote = "\\n" in call.arguments and 2 * len(call.arguments) > len(call.result)
-    return wrote and bool(call.targets) and not call.outcome
+# ---- steps.names ---------------------------------------------------------------------
+# The paths and ids that tools touched. A request names each of them once.
 
-
-def traffic_of(turn: Turn, calls: list[Call]) -> list[Message]:
-    """All that keeping these calls adds to a request."""
-    messages, wanted = flat(call.messages for call in calls), set(calls)
-    for round_ in turn.rounds:
-        if not wanted.isdisjoint(round_.calls):
-            thought = reasoning_of(round_.opener)
-            messages += filter(
-                None, [thought and thought | {"role": "assistant"}, round_.images]
-            )
-    return messages
-
-
-def costs_of(turn: Turn, calls: Iterable[Call]) -> dict[Call, int]:
-    return {call: CL100K.rough(traffic_of(turn, [call])) for call in calls}
-
-
-def small_calls(turn: Turn, calls: list[Call], most: int) -> dict[Call, int] | None:
-    """Of a brief turn, all but its outsized calls. None for a turn of much work."""
-    lengths = {call: len(call.arguments) + len(call.result) for call in calls}
-    longest = most * MOST_CHARACTERS_A_TOKEN
-    if len(calls) > BRIEF_TURN_CALLS and sum(lengths.values()) > longest:
-        return None
-    costs = costs_of(turn, (call for call in calls if lengths[call] <= longest))
-    small = {call: cost for call, cost in costs.items() if cost <= most}
-    if len(calls) > max(BRIEF_TURN_CALLS, len(small)):
-        return None
-    return small if sum(small.values()) <= most else None
-
-
-def newest_writing(costs: dict[Call, int], budget: int) -> dict[Call, int]:
-    """More of it would cost more than the look-ups that it saves."""
-    taken: dict[Call, int] = {}
-    for call, cost in reversed(costs.items()):
-        most = budget // 4 if taken else budget // 3
-        if is_authored(call) and sum(taken.values()) + cost <= most:
-            taken[call] = cost
-    return dict(reversed(taken.items()))
-
-
-def useful_calls(turns: list[Turn], budget: int, pinned: Container[Call]) -> list[Call]:
-    """All, until a chat passes the budget. From then on, brief turns add their small
-    calls, which a follow-up may point to. A turn of much work, or a full budget, leaves
-    only the model's newest writing."""
-    if not budget:
-        return []
-    native = [[c for c in turn.calls if c.answer and c not in pinned] for turn in turns]
-    characters = sum(len(call.result) for call in flat(native))
-    may_fit = characters <= 2 * budget * MOST_CHARACTERS_A_TOKEN
-    if may_fit and CL100K.within(flat(map(traffic_of, turns, native)), budget):
-        return flat(native)
-    kept: dict[Call, int] = {}
-    for turn, calls in zip(turns, native):
-        small = small_calls(turn, calls, budget // 3)
-        if small is None:
-            writing = [call for call in calls if is_authored(call)][-MOST_WRITINGS:]
-            kept = newest_writing(kept | costs_of(turn, writing), budget)
-        elif (
-            sum(kept.values()) + sum(small.values()) > budget * 9 // 10
-        ):  # costs are rough
-            kept = newest_writing(kept, budget) | small
-        else:
-            kept |= small
-    return list(kept)
-
-
-# ---- steps.notes ---------------------------------------------------------------------
-# The notes that stand in for removed calls. A model that sees no trace of its calls
-# repeats them, and one that sees stubs in its own replies imitates them, so a note goes
-# on the user's message.
-
-NOTE_CALLS, NOTE_TOOLS, MOST_TARGETS = 60, 12, 8
-SUBJECT_CHARACTERS, VALUE_CHARACTERS, ID_CHARACTERS = 40, 3000, 300
-CARRIED_CHARACTERS, CARRIED_TURNS, SEARCHED_TURNS = 1800, 10, 100
+LONGEST_NAME, CARRIED_CHARACTERS = 400, 1800
+NAMED_CALLS, MOST_TARGETS = 60, 8  # of a turn, and of a call
 
 
 class Names:
-    """The paths and ids that a request has named so far."""
+    """Those that have been named so far."""
 
     def __init__(self, values: Iterable[str] = ()) -> None:
         self.known: set[str] = set()
@@ -2537,12 +2561,56 @@ class Names:
 
     def add(self, value: str) -> bool:
         """Whether it is new. A path also names its folders, and the ends of itself."""
-        steps = unlabelled(value).removeprefix("./").rstrip("/").split("/")
-        if "/".join(steps) in self.known:
-            return False
+        name = unlabelled(value).removeprefix("./").rstrip("/")
+        if name in self.known:
+            return name.isdigit()  # a ticket and an order may have the same number
+        steps = name.split("/")
         self.known.update("/".join(steps[at:]) for at in range(len(steps)))
         self.known.update("/".join(steps[:at]) for at in range(2, len(steps)))
         return True
+
+
+def names_in(turn: Turn) -> Iterator[str]:
+    """The newest first, and what the model asked for before what it was told."""
+    calls = turn.calls[::-1][:NAMED_CALLS]
+    targets = (t for call in calls for t in call.targets[:MOST_TARGETS])
+    values = (value for call in calls for value in call.values)
+    names = chain((quoted(target, LONGEST_NAME) for target in targets), values)
+    # Away from its call, a number with no label says nothing.
+    return filterfalse(str.isdigit, names)
+
+
+def carried_names(
+    earlier: tuple[str, ...], turns: list[Turn], room: int
+) -> tuple[str, ...]:
+    """What outlasts these turns, in `room` characters, the most recent last."""
+    names, carried = Names(), list[str]()
+    newest_first = chain.from_iterable(map(names_in, reversed(turns)))
+    for value in chain(newest_first, reversed(earlier)):
+        if names.add(value) and value not in carried:
+            if (room := room - len(value) - 2) < 0:
+                break
+            carried.append(value)
+    return tuple(reversed(carried))
+
+
+# ---- steps.listing -------------------------------------------------------------------
+# Removed calls as one line: which tools ran on what, how that went, and what came back.
+
+MOST_TOOLS = 12
+# For names; for ids once those are used up; and for commands and queries.
+NAME_CHARACTERS, ID_CHARACTERS, SUBJECT_CHARACTERS = 3000, 300, 40
+
+
+class Entry(NamedTuple):
+    subject: str
+    outcome: list[str]
+    is_news: bool
+
+    @property
+    def text(self) -> str:
+        came_back = f"-> {' '.join(self.outcome)}" if self.outcome else ""
+        return f"{self.subject} {came_back}".strip()
 
 
 def short_subject(call: Call) -> str:
@@ -2553,57 +2621,45 @@ def short_subject(call: Call) -> str:
     return quoted(subject, 60) if subject else ""
 
 
-class Entry(NamedTuple):
-    """One call in a note: what it ran on, and what came of it."""
-
-    subject: str
-    outcome: list[str]
-    is_news: bool
-
-    def __str__(self) -> str:
-        return " ".join(
-            [self.subject, *["->"] * bool(self.outcome), *self.outcome]
-        ).strip()
-
-
 def entry_of(call: Call, names: Names, room: int) -> Entry:
     """Paths need `room`, in characters. Ids are short, and may overdraw it a little."""
     targets = [t for t in call.targets[:MOST_TARGETS] if room > 0 and names.add(t)]
     found = call.values if room > -ID_CHARACTERS else []
     values = [v for v in found if (room > 0 or "/" not in v) and names.add(v)]
-    subject = [short_subject(call)] * (call.subject not in [*targets, ""])
-    subject += [quoted(target, 400) for target in targets]
-    outcome = [call.outcome] * bool(call.outcome) + values
-    return Entry(" ".join(subject), outcome, bool(targets or outcome))
+    subject = "" if call.subject in targets else short_subject(call)
+    ran_on = " ".join([subject, *(quoted(t, LONGEST_NAME) for t in targets)]).strip()
+    outcome = [call.outcome] if call.outcome else values
+    return Entry(ran_on, outcome, is_news=bool(targets or outcome))
+
+
+def rest_of(unlisted: list[Call]) -> str:
+    failed = sum(bool(call.outcome) for call in unlisted[:1000])
+    more = f" +{len(unlisted)} more" if unlisted else ""
+    return f"{more}, {failed} of them failed" if failed else more
 
 
 def call_list(calls: list[Call], names: Names, room: int) -> str:
-    """Which tools ran on what, how that went, and the paths and ids that came back. Each
-    tool's newest call is named, and of the others those that bring news."""
-    tools: dict[str, list[str]] = {call.name: [] for call in calls}
-    tools = dict(list(tools.items())[-NOTE_TOOLS:])
-    wordy, unlisted = SUBJECT_CHARACTERS, []
+    """Each tool's newest call is named, and of the others those that bring news."""
+    used = list(dict.fromkeys(call.name for call in calls))[-MOST_TOOLS:]
+    tools: dict[str, list[str]] = {name: [] for name in used}
+    subject_room, unlisted = SUBJECT_CHARACTERS, []
     for age, call in enumerate(reversed(calls)):
-        entries = tools.get(call.name)
-        if entries is None or (entries and age >= NOTE_CALLS):
+        is_newest = tools.get(call.name) == []
+        is_near = call.name in tools and age < NAMED_CALLS and room > -ID_CHARACTERS
+        entry = entry_of(call, names, room) if is_newest or is_near else None
+        if not entry or not (is_newest or entry.is_news or subject_room > 0):
             unlisted.append(call)
             continue
-        entry = entry_of(call, names, room)
-        if entries and (room <= -ID_CHARACTERS or not (entry.is_news or wordy > 0)):
-            unlisted.append(call)
-            continue
-        if entries and wordy <= 0 and not (call.targets or call.outcome):
+        if subject_room <= 0 and not (is_newest or call.targets or call.outcome):
             entry = entry._replace(subject="")
-        if str(entry) not in entries:
-            entries.insert(0, str(entry))
-            wordy, room = wordy - len(entry.subject), room - len(entries[0])
-    listed = [
-        f"{quoted(name, 64)}({', '.join(filter(None, on))})"
-        for name, on in tools.items()
-    ]
-    failed = sum(bool(call.outcome) for call in unlisted[:1000])
-    more = f"+{len(unlisted)} more" + f", {failed} of them failed" * bool(failed)
-    return " ".join(listed + [more] * bool(unlisted))
+        if entry.text not in tools[call.name]:
+            tools[call.name].insert(0, entry.text)
+            subject_room -= len(entry.subject)
+            room -= len(entry.text)
+    listed = (
+        f"{quoted(n, 64)}({', '.join(filter(None, e))})" for n, e in tools.items()
+    )
+    return " ".join(listed) + rest_of(unlisted)
 
 
 def tool_note(
@@ -2611,106 +2667,76 @@ def tool_note(
     names: Names,
     ref: str,
     settings: Settings,
-    most: int = VALUE_CHARACTERS,
+    room: int = NAME_CHARACTERS,
 ) -> str:
-    most = min(most, VALUE_CHARACTERS, settings.window.tokens // 16)
-    return record(
-        "tools_run",
-        call_list(calls, names, most),
-        f" ref={ref}" * settings.has_recall_tool,
+    room = min(room, NAME_CHARACTERS, settings.window.tokens // 16)
+    where = f" ref={ref}" if settings.has_recall_tool else ""
+    return record("tools_run", call_list(calls, names, room), where)
+
+
+# ---- steps.notes ---------------------------------------------------------------------
+# The notes that stand in for removed calls. A model that sees no trace of its calls
+# repeats them, and one that sees stubs in its own replies imitates them, so a note goes
+# on the user's message.
+
+CARRIED_TURNS, SEARCHED_TURNS = 10, 100
+
+
+def write_notes(view: View, settings: Settings) -> View:
+    room = min(CARRIED_CHARACTERS, settings.window.tokens // 16)
+    trimmed = last_with_calls(view) if settings.valves.tool_notes else []
+    carried = carried_names(view.summary.names, trimmed, room)
+    names = Names(carried)
+    exchanges = tuple(
+        each._replace(note=note_of(number, view, names, settings))
+        for number, each in enumerate(view.exchanges, view.start)
     )
+    return replace(view, exchanges=exchanges, names=carried)
 
 
-def result_record(call: Call, tokens: int, settings: Settings) -> str:
-    """A result that must be shown where its call cannot be."""
-    text = clipped(call.result, tokens, settings)
-    return record("tool_result", text, f" name={quoted(call.name, 64)}")
+def last_with_calls(view: View) -> list[Turn]:
+    """Of the turns that are left out. Each request reads them, so they are few."""
+    first = max(view.summary.turns, view.start - SEARCHED_TURNS)
+    turns = (turn for turn in reversed(view.finished[first : view.start]) if turn.calls)
+    return list(islice(turns, CARRIED_TURNS))[::-1]
+
+
+def note_of(number: int, view: View, names: Names, settings: Settings) -> str:
+    turn = view.finished[number]
+    gone = [c for c in turn.calls if not (c in view.kept and c.is_replayable)]
+    records = answer_records(gone)
+    if gone and settings.valves.tool_notes:
+        # A lone result has its own ref. A turn's ref lists those of its parts.
+        lone = gone[0].result if len(turn.calls) == 1 and gone[0].answer else ""
+        ref = ref_of(lone) if lone and settings.has_recall_tool else turn.ref(number)
+        records.append(tool_note(gone, names, ref, settings))
+    return "\n".join(records + chosen_blocks(turn, view, settings))
 
 
 def answer_records(calls: Iterable[Call]) -> list[str]:
     """What the user answered when the model asked, with what it asked."""
     records = []
     for call in calls:
-        if answer := call.users_answer:
-            asked = " ".join(value for key, value in call.inputs if key == "question")
-            to = f" to={quoted(asked, 300)}" * bool(asked)
-            records.append(f"<user_answer{to}>{escaped(answer, OWN_TAG)}</user_answer>")
+        if answer := escaped(call.users_answer, OWN_TAG):
+            question = " ".join(v for key, v in call.inputs if key == "question")
+            to = f" to={quoted(question, 300)}" if question else ""
+            records.append(f"<user_answer{to}>{answer}</user_answer>")
     return records
 
 
 def chosen_blocks(turn: Turn, view: View, settings: Settings) -> list[str]:
     """Blocks are always scrubbed, so the results that valves keep are quoted instead."""
-    wanted = [
-        not call.sent and (call in view.kept or settings.pins(call.name))
-        for call in turn.calls
-    ]
-    calls = (
-        [call for call, want in zip(turn.whole_calls, wanted) if want]
-        if any(wanted)
-        else []
-    )
-    share = settings.window.tokens // 6 // max(1, len(calls))
-    return [result_record(call, share, settings) for call in calls]
+    blocks = ((n, call) for n, call in enumerate(turn.calls) if not call.sent)
+    chosen = [n for n, call in blocks if call in view.kept or settings.pins(call.name)]
+    whole = turn.whole_calls if chosen else []
+    share = settings.window.tokens // 6 // max(1, len(chosen))
+    return [result_record(whole[n], share, settings) for n in chosen]
 
 
-def note_of(
-    number: int, each: Exchange, view: View, names: Names, settings: Settings
-) -> str:
-    calls = each.turn.calls
-    gone = [call for call in calls if not (call in view.kept and call.is_replayable)]
-    records = answer_records(gone)
-    if gone and settings.valves.tool_notes:
-        # A lone result has its own ref. A turn's ref lists those of its parts.
-        lone = (
-            settings.has_recall_tool
-            and len(calls) == 1
-            and calls[0].answer
-            and calls[0].result
-        )
-        ref = ref_of(lone) if lone else each.turn.ref(number)
-        records.append(tool_note(gone, names, ref, settings))
-    return "\n".join(records + chosen_blocks(each.turn, view, settings))
-
-
-def carried_names(
-    earlier: Iterable[str], turns: list[Turn], most: int
-) -> tuple[str, ...]:
-    """The files, addresses and ids that tools touched, the most recent last."""
-
-    def newest_first() -> Iterator[str]:
-        for turn in reversed(turns):
-            calls = turn.calls[::-1][:NOTE_CALLS]
-            targets = (quoted(t, 400) for c in calls for t in c.targets[:MOST_TARGETS])
-            values = (value for call in calls for value in call.values)
-            # Away from its call, a number with no label says nothing.
-            yield from filterfalse(str.isdigit, chain(targets, values))
-        yield from reversed(list(earlier))
-
-    names, carried = Names(), []
-    for value in filter(names.add, newest_first()):
-        if (most := most - len(value) - 2) < 0:
-            break
-        carried.append(value)
-    return tuple(reversed(carried))
-
-
-def write_notes(view: View, settings: Settings) -> View:
-    # This is done for each request, so it looks only at the last turns that used tools.
-    left_out = view.finished[
-        max(view.summary.turns, view.start - SEARCHED_TURNS) : view.start
-    ]
-    with_calls = (
-        t for t in reversed(left_out) if settings.valves.tool_notes and t.calls
-    )
-    trimmed = list(islice(with_calls, CARRIED_TURNS))[::-1]
-    most = min(CARRIED_CHARACTERS, settings.window.tokens // 16)
-    carried = carried_names(view.summary.names, trimmed, most)
-    names = Names(carried)
-    exchanges = tuple(
-        each._replace(note=note_of(number, each, view, names, settings))
-        for number, each in enumerate(view.exchanges, view.start)
-    )
-    return replace(view, exchanges=exchanges, names=carried)
+def result_record(call: Call, tokens: int, settings: Settings) -> str:
+    """A result that must be shown where its call cannot be."""
+    text = clipped(call.result, tokens, settings)
+    return record("tool_result", text, f" name={quoted(call.name, 64)}")
 
 
 # ---- steps.images --------------------------------------------------------------------
@@ -2742,152 +2768,147 @@ def limit_images(view: View, settings: Settings) -> View:
 
     return replace(
         view,
-        exchanges=tuple(
-            each._replace(
-                question=limited(each.question), replies=[*map(limited, each.replies)]
-            )
-            for each in view.exchanges
-        ),
+        exchanges=tuple(each.edited(limited) for each in view.exchanges),
         question=limited(view.question),
         rounds=[round_.edited(limited) for round_ in view.rounds],
     ).told(Event.IMAGES_LEFT_OUT, len(excess))
 
 
 # ---- steps.words ---------------------------------------------------------------------
-# The leading record: the summary, and the user's own words from the turns not shown.
+# The user's own words and images from the turns that are no longer shown.
 
 SAID_TOKENS = 8  # the tags around a message
 SHORT_TOKENS = 150  # a message is left out rather than cut to less
 FILE_ATTRIBUTE = re.compile(r'\b(?:name|id|url)="([^"]{1,200})"')
-SUMMARY_INTRO = "Summary of earlier turns. It is a record, not a new request."
-WORDS_INTRO = (
-    "The user's earlier messages, oldest first. All have been answered, so do not take "
-    "them up again, but keep to the rules in them."
-)
 
 
-def write_lead(
-    view: View, settings: Settings, longest: int | None = None, most: int | None = None
-) -> View:
-    """Fit may lower the size of the `longest` message, and the `most` for all."""
-    budget = min(settings.valves.keep_user_tokens, settings.window.tokens // 3)
-    budget = budget if most is None else min(budget, most)
-    hidden = [
-        turn for turn in view.finished[: view.start] if turn.question != NO_QUESTION
-    ]
-    turns, cap = affordable_words(hidden, budget, settings)
-    cap = cap if longest is None else min(cap, longest)
-    texts = [clipped(words_of(turn), cap, settings) for turn in turns]
-    images = affordable_images(view, turns, texts, budget, longest, settings)
-    said = [
-        said_record(turn, text, images, settings) for turn, text in zip(turns, texts)
-    ]
-    if 0 < len(turns) < len(hidden):
-        said.insert(
-            1, f"({len(hidden) - len(turns)} of their messages are left out here.)"
-        )
+class Bounds(NamedTuple):
+    """In tokens. Fit lowers them."""
 
-    rounds = pinned_rounds(view)
-    lines = [SUMMARY_INTRO, escaped(view.summary.text)] * bool(view.summary.text)
-    lines += [f"Tools touched: {escaped(', '.join(view.names))}"] * bool(view.names)
-    if view.left_out_turns:
-        lines.append(
-            f"{'Some later' if view.summary.text else 'Earlier'} turns are left out."
-        )
-    lines += [WORDS_INTRO, *said] * bool(said)
-    lines += ["Results that still apply follow."] * bool(rounds)
-    lines += ["recall_context searches the full text."] * bool(
-        lines and settings.has_recall_tool
+    longest: int = 10**9  # for one message or image
+    most: int = 10**9  # for all
+
+
+class Words(NamedTuple):
+    lines: list[str]
+    images: list[Message]
+    images_left_out: int
+
+
+def carried_words(view: View, bounds: Bounds, settings: Settings) -> Words:
+    budget = min(
+        settings.valves.keep_user_tokens, settings.window.tokens // 3, bounds.most
     )
-    text = "\n".join(["<earlier_conversation>", *lines, "</earlier_conversation>"])
+    hidden = [t for t in view.finished[: view.start] if t.question != NO_QUESTION]
+    turns, cap = affordable_turns(hidden, budget, settings)
+    texts = [clipped(turn.words, min(cap, bounds.longest), settings) for turn in turns]
+    images = flat(media_of(turn.question) for turn in turns)
+    if images:
+        free = budget - sum(settings.ruler.count(t) + SAID_TOKENS for t in texts)
+        images = affordable_images(images, view, bounds._replace(most=free), settings)
+    places = {id(image): place for place, image in enumerate(images, 1)}
+    lines = [said_record(*said, places, settings) for said in zip(turns, texts)]
+    if missing := len(hidden) - len(turns) if turns else 0:
+        lines.insert(1, f"({missing} of their messages are left out here.)")
     lost = sum(len(media_of(turn.question)) for turn in hidden) - len(images)
-    view = replace(view, lead=Lead(text * bool(lines), tuple(images), rounds))
-    return view.told(Event.OLD_IMAGES_LEFT_OUT, lost)
-
-
-def words_of(turn: Turn) -> str:
-    return FILE_TAGS.sub("", text_of(turn.question))
+    return Words(lines, images, lost)
 
 
 def answers_of(turn: Turn) -> list[str]:
     return answer_records(turn.calls) if turn.may_call("ask_user".__eq__) else []
 
 
-def affordable_words(
+def affordable_turns(
     turns: list[Turn], budget: int, settings: Settings
 ) -> tuple[list[Turn], int]:
     """The turns whose words stay, and the most tokens for one. Long messages are
     shortened before short ones go. Then the oldest go, but the first goes last."""
-    ruler, most_turns = settings.ruler, budget // SAID_TOKENS
-    words = [
-        {"content": " " * SAID_TOKENS + words_of(turn) + "".join(answers_of(turn))}
-        for turn in turns[: most_turns + 1]
-    ]
-    if len(turns) <= most_turns and ruler.within(
-        words, budget - SAID_TOKENS * len(turns)
-    ):
-        return turns, budget
+    ruler, untagged = settings.ruler, budget - SAID_TOKENS * len(turns)
+    if untagged > 0:
+        words = [{"content": "".join([t.words, *answers_of(t)])} for t in turns]
+        if ruler.within(words, untagged):
+            return turns, budget
     sizes: dict[Turn, int] = {}
     least = 0
     for turn in turns[:1] + turns[:0:-1]:
-        extra = SAID_TOKENS + ruler.count("".join(answers_of(turn)))
-        size = ruler.count(words_of(turn), budget)
-        if (least := least + extra + min(size, SHORT_TOKENS)) > budget:
+        frame = SAID_TOKENS + ruler.count("".join(answers_of(turn)))
+        size = ruler.count(turn.words, budget)
+        if least + min(size, SHORT_TOKENS) > budget - frame:
             break
         sizes[turn] = size
-    overhead = sum(
-        SAID_TOKENS + ruler.count("".join(answers_of(turn))) for turn in sizes
-    )
+        budget, least = budget - frame, least + min(size, SHORT_TOKENS)
     return [turn for turn in turns if turn in sizes], level(
-        list(sizes.values()), budget - overhead
+        list(sizes.values()), budget
     )
 
 
 def affordable_images(
-    view: View,
-    turns: list[Turn],
-    texts: list[str],
-    budget: int,
-    longest: int | None,
-    settings: Settings,
+    images: list[Message], view: View, bounds: Bounds, settings: Settings
 ) -> list[Message]:
-    """The newest that the words leave room for."""
-    images = flat(media_of(turn.question) for turn in turns)
-    if not images:
-        return []
-    shown = replace(view, lead=Lead()).messages
+    """The newest, as far as the images that the request shows leave room for them."""
+    shown = [*flat(each.messages for each in view.exchanges), *view.running]
     excess = len(excess_images([{"content": images}, *shown], settings))
-    free = budget - sum(settings.ruler.count(text) + SAID_TOKENS for text in texts)
-    kept: list[Message] = []
+    kept, free = list[Message](), bounds.most
     for image in reversed(images[excess:]):
-        cost = settings.ruler.image(image)
-        if (free := free - cost) < 0 or cost > (longest or cost):
+        if (cost := settings.ruler.image(image)) > min(free, bounds.longest):
             break
         kept.insert(0, image)
+        free -= cost
     return kept
 
 
 def said_record(
-    turn: Turn, text: str, images: list[Message], settings: Settings
+    turn: Turn, text: str, places: dict[int, int], settings: Settings
 ) -> str:
-    places = (
-        {id(image): place for place, image in enumerate(images, 1)}
-        if media_of(turn.question)
-        else {}
-    )
-    told = [
-        (
-            f"[Image {places[id(part)]} below]"
-            if id(part) in places
-            else marker("Image", address_of(part), settings)
-        )
-        for part in media_of(turn.question)[-5:]
-    ]
-    tags = FILE_TAGS.match(text_of(turn.question))
-    files = " ".join(dict.fromkeys(FILE_ATTRIBUTE.findall(tags[0]))) if tags else ""
-    words = " ".join([escaped(text, OWN_TAG), *told])
-    attributes = f" files={quoted(files, 300)}" * bool(files)
-    return "\n".join([f"<user_said{attributes}>{words}</user_said>", *answers_of(turn)])
+    """`places` numbers the images that follow the record."""
+    words = escaped(text, OWN_TAG)
+    for part in media_of(turn.question)[-TOLD_IMAGES:]:
+        if place := places.get(id(part)):
+            words += f" [Image {place} below]"
+        else:
+            words += " " + marker("Image", address_of(part), settings)
+    files = ""
+    if tags := FILE_TAGS.match(text_of(turn.question)):
+        names = dict.fromkeys(FILE_ATTRIBUTE.findall(tags[0]))
+        files = f" files={quoted(' '.join(names), 300)}"
+    return "\n".join([f"<user_said{files}>{words}</user_said>", *answers_of(turn)])
+
+
+# ---- steps.lead ----------------------------------------------------------------------
+# The leading record, which stands for the turns that are not shown.
+
+UNBOUNDED = Bounds()
+WORDS_INTRO = (
+    "The user's earlier messages, oldest first. All have been answered, so do not take "
+    "them up again, but keep to the rules in them."
+)
+
+
+def write_lead(view: View, settings: Settings, bounds: Bounds = UNBOUNDED) -> View:
+    words, rounds = carried_words(view, bounds, settings), pinned_rounds(view)
+    lines = list(lead_lines(view, words))
+    if rounds:
+        lines.append("Results that still apply follow.")
+    if not lines:
+        return replace(view, lead=Lead())
+    if settings.has_recall_tool:
+        lines.append("recall_context searches the full text.")
+    text = "\n".join(["<earlier_conversation>", *lines, "</earlier_conversation>"])
+    view = replace(view, lead=Lead(text, tuple(words.images), rounds))
+    return view.told(Event.OLD_IMAGES_LEFT_OUT, words.images_left_out)
+
+
+def lead_lines(view: View, words: Words) -> Iterator[str]:
+    if summary := view.summary.text:
+        yield "Summary of earlier turns. It is a record, not a new request."
+        yield escaped(summary)
+    if view.names:
+        yield f"Tools touched: {escaped(', '.join(view.names))}"
+    if view.left_out_turns:
+        yield f"{'Some later' if summary else 'Earlier'} turns are left out."
+    if words.lines:
+        yield WORDS_INTRO
+        yield from words.lines
 
 
 # ---- steps.room ----------------------------------------------------------------------
@@ -2907,6 +2928,11 @@ def fixed_messages(view: View, settings: Settings) -> list[Message]:
     later = settings.later_system
     added = "" if any(later in text_of(message) for message in view.head) else later
     return [*view.head, {"content": added}, {"content": view.tools}, view.question]
+
+
+def never_cut(view: View, settings: Settings) -> list[Message]:
+    """Also with the running message that came after a result."""
+    return [*fixed_messages(view, settings), view.last_remark or {}]
 
 
 def everything(view: View, settings: Settings) -> list[Message]:
@@ -2932,14 +2958,13 @@ def rounded(tokens: int) -> int:
 
 def room_of(view: View, settings: Settings) -> Room:
     window, ruler = settings.window.tokens, settings.ruler
-    remark = [view.last_remark] if view.last_remark else []
-    fixed = fixed_messages(view, settings) + remark
+    fixed = never_cut(view, settings)
     usual = max(0, comfortable(settings) - ruler.size(fixed, window))
     usual -= min(settings.headroom, usual * 3 // 4)
     free = max(0, window - settings.lenient_ruler.size(fixed, window))
     crowded = min(max(window // 8, 2000), free - min(free // 8, 1024))
     # A running message that stands among the rounds is measured again with them.
-    own = ruler.size(remark, window)
+    own = ruler.size(fixed[-1:], window) if view.last_remark else 0
     most = max(usual, crowded) + own
     older = ruler.size(flat([round_.messages for round_ in view.rounds[:-1]]), most)
     return Room(rounded(max(usual, crowded // 2)) + own, most, older)
@@ -2949,109 +2974,104 @@ def room_of(view: View, settings: Settings) -> Room:
 # Finds the documents that the host has put into the system text or the running message.
 
 SOURCE_OPENING = re.compile(
-    r'<source id="\d+"(?: [\w-]+="[^"]{0,2000}")*>|<source id="\d+"[^>]{0,2000}>'
+    r'<source id="\d+"(?:(?: [\w-]+="[^"]{0,2000}")*|[^>]{0,2000})>'
 )
 SOURCE_END = "</source>"
-THREAD_START, THREAD_END = (
-    "Here's the thread history:\n\n\n",
-    "\n\n\nContinue the conversation",
-)
+THREAD_START = "Here's the thread history:\n\n\n"
+THREAD_END = "\n\n\nContinue the conversation"
 
 
-class Source(NamedTuple):
-    opening: str
-    body: str
-    closing: str
+def tagged_sources(text: str, start: int, end: int) -> Iterator[tuple[int, Source]]:
+    openings = list(SOURCE_OPENING.finditer(text, start, end))
+    limits = [opening.start() for opening in openings[1:]] + [end]
+    for opening, limit in zip(openings, limits):
+        # A document may quote the closing tag, and so may the question after it.
+        endings = (f"{SOURCE_END}\n</context>", SOURCE_END)
+        found = (text.rfind(ending, opening.end(), limit) for ending in endings)
+        closing = next((at for at in found if at >= 0), -1)
+        if closing > opening.end():
+            body = text[opening.end() : closing]
+            yield opening.start(), Source(opening[0], body, SOURCE_END)
 
-    @property
-    def text(self) -> str:
-        return "".join(self)
 
-
-def sources_in(text: str, settings: Settings) -> Iterator[tuple[int, Source]]:
-    """Each with where it starts. What the user and the admin typed is not looked into."""
-    start = text.find(THREAD_START) + len(THREAD_START)
-    if (
-        start >= len(THREAD_START)
-        and (end := text.rfind(THREAD_END)) > start
-        and not text.endswith(settings.typed or "\0")
-    ):
+def sources_in(
+    text: str, role: str, settings: Settings
+) -> Iterator[tuple[int, Source]]:
+    """Each with where it starts. The host puts them before what the user typed, and
+    after what the admin did. It puts a channel's thread into the system text."""
+    if role == "user":
+        yield from tagged_sources(text, 0, len(text.removesuffix(settings.typed)))
+        return
+    own = settings.own_system.removeprefix(settings.later_system).strip()
+    own_end = text.find(own) + len(own) if own in text else 0
+    start, end = text.find(THREAD_START) + len(THREAD_START), text.rfind(THREAD_END)
+    if len(THREAD_START) <= start < end:
         yield start, Source("", text[start:end], "")
-    else:
-        own = settings.own_system.removeprefix(settings.later_system).strip()
-        end = text.find(own) + len(own) if own and own in text else 0
-    stop = len(text.removesuffix(settings.typed))
-    openings = [*SOURCE_OPENING.finditer(text, end, stop), None]
-    for opening, following in pairwise(openings):
-        if opening:
-            # A document may quote the closing tag, and so may the question after it.
-            limit = following.start() if following else stop
-            closing = text.rfind(f"{SOURCE_END}\n</context>", opening.end(), limit)
-            closing = (
-                closing if closing > 0 else text.rfind(SOURCE_END, opening.end(), limit)
-            )
-            if closing > 0:
-                yield opening.start(), Source(
-                    opening[0], text[opening.end() : closing], SOURCE_END
-                )
+        own_end = end
+    yield from tagged_sources(text, own_end, len(text))
 
 
-def hosts_messages(view: View) -> list[Message]:
-    return [*view.head, view.last_remark or view.question]
+def holders_of(view: View) -> list[Message]:
+    system = [message for message in view.head if message["role"] != "user"]
+    return [*system, view.last_remark or view.question]
 
 
 def sources_of(view: View, settings: Settings) -> list[Source]:
-    texts = (
-        str(p.get("text") or "") for m in hosts_messages(view) for p in parts_of(m)
+    found = (
+        source
+        for message in holders_of(view)
+        for part in parts_of(message)
+        for _, source in sources_in(str(part.get("text")), message["role"], settings)
     )
-    return list(
-        dict.fromkeys(s for text in texts for _, s in sources_in(text, settings))
-    )
+    return list(dict.fromkeys(found))
 
 
 def with_sources(
     view: View, rewrite: Callable[[Source], str], settings: Settings
 ) -> View:
-    def in_text(text: str) -> str:
+    def in_text(text: str, role: str) -> str:
         pieces, position = [], 0
-        for start, source in sources_in(text, settings):
+        for start, source in sources_in(text, role, settings):
             pieces += [text[position:start], rewrite(source)]
             position = start + sum(map(len, source))
-            position += not pieces[-1] and text.startswith("\n", position)
+            if not pieces[-1] and text.startswith("\n", position):
+                position += 1
         return "".join([*pieces, text[position:]])
 
     def in_message(message: Message) -> Message:
-        if not any(message is own for own in hosts_messages(view)):
+        role, content = message["role"], message.get("content")
+        if not any(message is holder for holder in holders_of(view)):
             return message
-        if isinstance(message.get("content"), str):
-            return message | {"content": in_text(message["content"])}
+        if isinstance(content, str):
+            return message | {"content": in_text(content, role)}
         parts = [
-            p | {"text": in_text(str(p["text"]))} if p.get("text") else p
-            for p in parts_of(message)
+            (
+                part | {"text": in_text(str(part["text"]), role)}
+                if "text" in part
+                else part
+            )
+            for part in parts_of(message)
         ]
         return message | {"content": parts}
 
-    return replace(
-        view,
-        head=[*map(in_message, view.head)],
-        question=in_message(view.question),
-        rounds=[r.edited(in_message) if r.remark else r for r in view.rounds],
-    )
+    head, question = list(map(in_message, view.head)), in_message(view.question)
+    rounds = [r.edited(in_message) if r.remark else r for r in view.rounds]
+    return replace(view, head=head, question=question, rounds=rounds)
 
 
 def typed_question(view: View, settings: Settings) -> str:
-    """The running message without the documents before it."""
+    """The running message without the documents before it. The host tells only its first
+    part, which may hold nothing but file tags."""
     text = text_of(view.last_remark or view.question).rpartition(SOURCE_END)[2]
-    return FILE_TAGS.sub(
-        "", settings.typed or text.rpartition("</context>")[2].lstrip()
-    )
+    after_documents = text.rpartition("</context>")[2].lstrip()
+    return FILE_TAGS.sub("", settings.typed) or FILE_TAGS.sub("", after_documents)
 
 
 # ---- steps.matches -------------------------------------------------------------------
 # Recall for a model that has no recall tool: what was said of the running question in
 # turns that are no longer shown. Tool output is never added unasked.
 
-MATCH_TOKENS, MATCH_CHARACTERS = 1500, 700
+MATCH_TOKENS, FRAME_TOKENS, MATCH_CHARACTERS = 1500, 60, 700
 LONGEST_QUESTION = 4000  # characters; a longer message brings its own material
 RARE_WORD_SCORE = 0.3  # BM25 gives next to nothing for a word that is everywhere
 MATCHES_INTRO = (
@@ -3060,76 +3080,104 @@ MATCHES_INTRO = (
 )
 
 
-def room_for_matches(settings: Settings, most: int) -> int:
-    allowed = min(MATCH_TOKENS, settings.window.tokens // 10, most)
-    return allowed * settings.searches_for_model
+class Saying(NamedTuple):
+    turn: int
+    speaker: str
+    text: str
 
 
 def add_matches(view: View, settings: Settings) -> View:
     if view.matches is not None or not (view.start and settings.searches_for_model):
         return view
     question = typed_question(view, settings)
-    if len(question) > LONGEST_QUESTION or not (terms := question_keywords(question)):
-        return replace(view, matches="")
-    passages = [
-        (number, f"{role}: ", text[start:end])
-        for number, turn in enumerate(view.finished)
-        for role, said in (("user", words_of(turn)), ("assistant", turn.answer))
-        for text in [without_pictures(said, settings)]
-        for start, end in spans_of(text, MATCH_CHARACTERS)
-    ]
-    scores = Index(text for _, _, text in passages).scores(terms)
-    good = {
-        position: score
-        for position, score in scores.items()
-        if score >= RARE_WORD_SCORE
-    }
+    terms = question_keywords(question) if len(question) <= LONGEST_QUESTION else []
+    lines = matching_lines(terms, view, settings) if terms else []
+    text = "\n".join(
+        ["<earlier_passages>", MATCHES_INTRO, *lines, "</earlier_passages>"]
+    )
+    return replace(view, matches=text if lines else "")
+
+
+def sayings_of(view: View, settings: Settings) -> Iterator[Saying]:
+    for number, turn in enumerate(view.finished):
+        for speaker, said in (("user", turn.words), ("assistant", turn.answer)):
+            text = without_pictures(said, settings)
+            for start, end in spans_of(text, MATCH_CHARACTERS):
+                yield Saying(number, speaker, text[start:end])
+
+
+def matching_lines(terms: list[str], view: View, settings: Settings) -> list[str]:
+    """The best that there is room for, in the chat's order."""
+    sayings = list(sayings_of(view, settings))
+    scores = Index(saying.text for saying in sayings).scores(terms)
+    good = {place: score for place, score in scores.items() if score >= RARE_WORD_SCORE}
     shown = "\n".join(map(text_of, view.past))
-    free = room_for_matches(settings, spare_tokens(view, settings)) - 60 if good else 0
-    lines: dict[int, str] = {}
-    for position in ranked(good, lambda position: 0 <= position < len(passages)):
-        number, speaker, text = passages[position]
-        if free < 10:
-            break
-        if number < view.start and text not in shown:
-            line = speaker + escaped(text.strip())
-            if (
-                line not in lines.values()
-                and (cost := settings.ruler.count(line) + 1) <= free
-            ):
-                lines[position] = line
+    free = room_for_matches(settings, spare_tokens(view, settings)) - FRAME_TOKENS
+    places: dict[str, int] = {}
+    for place in ranked(good, range(len(sayings)).__contains__):
+        turn, speaker, text = sayings[place]
+        if free > 10 and turn < view.start and text not in shown:
+            line = f"{speaker}: {escaped(text.strip())}"
+            if line not in places and (cost := settings.ruler.count(line) + 1) <= free:
+                places[line] = place
                 free -= cost
-    found = [MATCHES_INTRO, *(lines[position] for position in sorted(lines))]
-    text = "\n".join(["<earlier_passages>", *found, "</earlier_passages>"])
-    return replace(view, matches=text * bool(lines))
+    return sorted(places, key=places.__getitem__)
+
+
+def room_for_matches(settings: Settings, most: int) -> int:
+    allowed = min(MATCH_TOKENS, settings.window.tokens // 10, most)
+    return allowed if settings.searches_for_model else 0
 
 
 def spare_tokens(view: View, settings: Settings) -> int:
     limit = comfortable(settings) - settings.headroom - MATCH_TOKENS
     if settings.ruler.within(everything(view, settings), limit):
         return MATCH_TOKENS
-    return room_of(view, settings).usual - settings.ruler.size(
-        view.past + view.running[1:]
-    )
+    used = settings.ruler.size(view.past + view.running[1:])
+    return room_of(view, settings).usual - used
 
 
 # ---- steps.newest --------------------------------------------------------------------
 # Fit's first claim: the newest round's results, and the last question and reply.
 
-MOST_QUOTED_RESULTS = 8
+MOST_QUOTED_RESULTS, RECORD_TOKENS = 8, 12
+SLIGHT_CHARACTERS = 200  # of arguments whose note would be no shorter
 
 
 def last_exchange(view: View) -> list[Message]:
     """Without the question's images and note, which rank lower."""
-    return flat(
-        [{"content": text_of(e.question)}, *e.replies] for e in view.exchanges[-1:]
-    )
+    if not view.exchanges:
+        return []
+    last = view.exchanges[-1]
+    return [{"content": text_of(last.question)}, *last.replies]
 
 
 def newest_messages(view: View) -> list[Message]:
+    """With the running message, wherever among the rounds it stands."""
     newest = view.rounds[-1].messages if view.rounds else []
-    remark = [m for m in [view.last_remark] if m and m not in newest]
-    return [*last_exchange(view), *remark, *newest, {"content": view.postscript}]
+    if view.last_remark and view.last_remark not in newest:
+        newest = [view.last_remark, *newest]
+    return [*last_exchange(view), *newest, {"content": view.postscript}]
+
+
+def shrink_newest(view: View, limit: int, share: float, settings: Settings) -> View:
+    """Long texts keep their head and tail, in this `share` of the room that is left."""
+    view, unsent = with_sendable_calls(view, limit, settings)
+    cuttable = [m for m in newest_messages(view) if m is not view.last_remark]
+    if unsent:
+        note = tool_note(unsent, Names(), RUNNING_REF, settings)
+        view = replace(view, postscript=f"The last calls are too large to show: {note}")
+    unsent = unsent[-MOST_QUOTED_RESULTS:]
+    texts = [*map(text_of, cuttable), *(call.result for call in unsent)]
+    sizes = [settings.ruler.count(text, limit) for text in texts]
+    free = room_for_texts(view, limit, settings) - RECORD_TOKENS * len(unsent)
+    # With the bulk of arguments or images gone, the texts may need no cut.
+    cap = level(sizes, free if sum(sizes) <= free else int(free * share))
+    view = with_newest_texts(view, lambda text: clipped(text, cap, settings))
+    records = [result_record(call, cap, settings) for call in unsent]
+    view = replace(view, postscript="\n".join([view.postscript, *records]))
+    cut = sum(size > max(cap, LEAST_CLIP_TOKENS) for size in sizes)
+    return view.told(Event.TEXTS_SHORTENED, cut)
 
 
 def with_newest_texts(view: View, edit: Callable[[str], str]) -> View:
@@ -3138,20 +3186,14 @@ def with_newest_texts(view: View, edit: Callable[[str], str]) -> View:
             return message
         return with_text(message, edit(text_of(message)))
 
-    last = [
-        each._replace(
-            question=edited(each.question), replies=[*map(edited, each.replies)]
-        )
-        for each in view.exchanges[-1:]
-    ]
+    exchanges = (*view.exchanges[:-1], *(e.edited(edited) for e in view.exchanges[-1:]))
     rounds = view.rounds[:-1] + [round_.edited(edited) for round_ in view.rounds[-1:]]
-    return replace(view, exchanges=(*view.exchanges[:-1], *last), rounds=rounds)
+    return replace(view, exchanges=exchanges, rounds=rounds)
 
 
-def size_without_texts(view: View, limit: int, settings: Settings) -> int:
-    return settings.ruler.size(
-        newest_messages(with_newest_texts(view, lambda _: "")), limit
-    )
+def room_for_texts(view: View, limit: int, settings: Settings) -> int:
+    bare = with_newest_texts(view, lambda _: "")
+    return limit - settings.ruler.size(newest_messages(bare), limit)
 
 
 def with_sendable_calls(
@@ -3159,175 +3201,39 @@ def with_sendable_calls(
 ) -> tuple[View, list[Call]]:
     """A call keeps its arguments whole or goes, since models copy a marker in arguments
     into real files. Also returns those that went."""
-    if not view.rounds or not (newest := view.rounds[-1]).calls:
+
+    def least_size(message: Message) -> int:
+        return min(ruler.size([message], LEAST_CLIP_TOKENS), LEAST_CLIP_TOKENS)
+
+    if not view.rounds or not view.rounds[-1].calls:
         return view, []
-    ruler, older, kept = settings.ruler, view.rounds[:-1], set[Call]()
-    free = limit - size_without_texts(
-        replace(view, rounds=[*older, newest.with_calls([])]), limit, settings
-    )
-    free -= sum(
-        min(ruler.size([m], limit), LEAST_CLIP_TOKENS) for m in last_exchange(view)
-    )
+    ruler, (*older, newest), kept = settings.ruler, view.rounds, set[Call]()
+    without_calls = replace(view, rounds=[*older, newest.with_calls([])])
+    free = room_for_texts(without_calls, limit, settings)
+    free -= sum(map(least_size, last_exchange(view)))
     # The first call may carry the round's signature; after it, the newest matter most.
     for call in newest.calls[:1] + newest.calls[:0:-1]:
         asked, answer = call.messages
-        cost = ruler.size([asked], free) + min(
-            ruler.size([answer], LEAST_CLIP_TOKENS), LEAST_CLIP_TOKENS
-        )
-        is_slight = (
-            not kept and len(call.arguments) < 200
-        )  # its note would be no shorter
-        if cost <= free or is_slight:
+        cost = ruler.size([asked], free) + least_size(answer)
+        if cost <= free or (not kept and len(call.arguments) < SLIGHT_CHARACTERS):
             kept.add(call)
             free -= cost
-    sendable = newest.with_calls([call for call in newest.calls if call in kept])
+    round_ = newest.with_calls([call for call in newest.calls if call in kept])
     if not kept:
-        sendable = Round(
-            NO_REPLY if newest.remark else {"role": "assistant"}, remark=newest.remark
-        )
-    elif sendable.images:
-        sendable = replace(
-            sendable,
-            images=with_images_within(sendable.images, free * 2 // 3, settings),
-        )
-    return replace(view, rounds=[*older, sendable]), [
-        c for c in newest.calls if c not in kept
-    ]
+        opener = NO_REPLY if newest.remark else {"role": "assistant"}
+        round_ = Round(opener, remark=newest.remark)
+    elif round_.images:
+        images = with_images_within(round_.images, free * 2 // 3, settings)
+        round_ = replace(round_, images=images)
+    unsent = [call for call in newest.calls if call not in kept]
+    return replace(view, rounds=[*older, round_]), unsent
 
 
-def shrink_newest(view: View, limit: int, share: float, settings: Settings) -> View:
-    """Long texts keep their head and tail, in this `share` of the room that is left."""
-    view, unsent = with_sendable_calls(view, limit, settings)
-    quoted_calls = unsent[-MOST_QUOTED_RESULTS:]
-    if unsent:
-        note = tool_note(unsent, Names(), RUNNING_REF, settings)
-        view = replace(view, postscript=f"The last calls are too large to show: {note}")
-    messages = [m for m in newest_messages(view)[:-1] if m is not view.last_remark]
-    texts = [*map(text_of, messages), *(call.result for call in quoted_calls)]
-    free = limit - size_without_texts(view, limit, settings) - 12 * len(quoted_calls)
-    sizes = [settings.ruler.count(text, limit) for text in texts]
-    # With the bulk of arguments or images gone, the texts may need no cut.
-    cap = level(sizes, free if sum(sizes) <= free else int(free * share))
-    view = with_newest_texts(view, lambda text: clipped(text, cap, settings))
-    records = [result_record(call, cap, settings) for call in quoted_calls]
-    view = replace(view, postscript="\n".join([view.postscript, *records]))
-    return view.told(
-        Event.TEXTS_SHORTENED, sum(size > max(cap, LEAST_CLIP_TOKENS) for size in sizes)
-    )
+# ---- steps.outline -------------------------------------------------------------------
+# What stands in for the running turn's rounds once they are cut.
 
-
-# ---- steps.loop ----------------------------------------------------------------------
-# What stays of the running turn's older rounds. Every cut follows from the rounds and
-# the limit alone, so later requests repeat it and the provider's cache holds.
-
-OUTLINE_TOKENS, OUTLINE_ROUNDS = 2000, 40
-TERSE_CHARACTERS = 100
-
-
-def hold_loop(view: View, settings: Settings) -> View:
-    """Keeps to `loop_budget`."""
-    budget = settings.valves.loop_budget
-    if not budget or settings.ruler.within(view.loop, budget):
-        return view
-    return cut_loop(view, budget, settings, is_strict=False)
-
-
-def cut_loop(
-    view: View, limit: int, settings: Settings, is_strict: bool = True
-) -> View:
-    """The newest rounds whole, behind an outline of those before them. Unless the limit
-    `is_strict`, a newest round that fills it does not crowd out the outline."""
-    ruler, rounds = settings.ruler, list(view.rounds)
-    standing = standing_rounds(view, limit // 8, settings)
-    limit -= ruler.size(flat(round_.messages for round_ in standing.values()))
-    outline_limit = min(limit // 6, OUTLINE_TOKENS)
-    # A turn that has overflowed is a long one, and each round pays for all that stays.
-    most = min((limit - outline_limit) * 9 // 10, settings.window.tokens // 2)
-    weights = [round_.weight for round_ in rounds]
-    # A result that could never be whole stays for a while as its head and tail.
-    outsized = [
-        n for n, weight in enumerate(weights[:-1]) if is_strict and weight > limit
-    ]
-    for index in outsized:
-        weights[index] = most // 2
-    start = first_whole_round(weights, most)
-    for index in outsized:
-        if index >= start:
-            rounds[index] = with_results_within(rounds[index], most // 2, settings)
-    sizes = [ruler.size(round_.messages, limit) for round_ in rounds[start:]]
-    # The rough sizes may have been too low.
-    while len(sizes) > 1 and sum(sizes) > limit - outline_limit:
-        start, sizes = start + 1, sizes[1:]
-    if not start:
-        return replace(view, rounds=rounds).also(Event.TEXTS_SHORTENED, len(outsized))
-    older = rounds[:start]
-    spare = min(outline_limit, limit - sum(sizes)) if is_strict else outline_limit
-    gone = [
-        call for call in flat(r.calls for r in older) if not is_standing(call, view)
-    ]
-    note = loop_note(gone, spare, settings) if gone else ""
-    shown = outline(older, spare - ruler.count(note), settings) | standing
-    left = [shown[index] for index in sorted(shown) if index < start] + rounds[start:]
-    view = with_loop_note(replace(view, rounds=left), note)
-    return view.also(Event.LOOP_RESULTS_LEFT_OUT, len(gone))
-
-
-def with_results_within(round_: Round, tokens: int, settings: Settings) -> Round:
-    def shortened(message: Message) -> Message:
-        if message["role"] != "tool":
-            return message
-        return with_text(
-            message, clipped(text_of(message), tokens // len(round_.calls), settings)
-        )
-
-    return round_.edited(shortened)
-
-
-def loop_note(calls: list[Call], tokens: int, settings: Settings) -> str:
-    told = "Earlier calls of this turn are left out to fit the context."
-    for characters in (5 * tokens // 2 - ID_CHARACTERS, tokens // 2, -ID_CHARACTERS):
-        note = f"{told} {tool_note(calls, Names(), RUNNING_REF, settings, characters)}"
-        if settings.ruler.count(note) <= tokens:
-            return note
-    return told
-
-
-def first_whole_round(weights: list[int], most: int) -> int:
-    """Rounds pile up to `most`, and then most of them go at once."""
-    start = total = 0
-    for newest, weight in enumerate(weights):
-        total += weight
-        if total > most:
-            while start < newest and total > most // 6:
-                start, total = start + 1, total - weights[start]
-    return start
-
-
-def is_standing(call: Call, view: View) -> bool:
-    return call in view.pinned or bool(call.users_answer)
-
-
-def standing_rounds(view: View, tokens: int, settings: Settings) -> dict[int, Round]:
-    """By position, what outlasts a cut: pinned results, and the user's own words. Of
-    those between results, the running message and the first `tokens` stay."""
-    standing, seen, last = {}, set(), view.last_remark
-    for index, round_ in enumerate(view.rounds[:-1]):
-        remark = round_.remark
-        if remark and remark is not last:
-            cost = settings.ruler.size([remark], tokens)
-            if text_of(remark) in seen or cost > tokens:
-                remark = None
-            else:
-                seen.add(text_of(remark))
-                tokens -= cost
-        if calls := [call for call in round_.calls if is_standing(call, view)]:
-            standing[index] = replace(round_.with_calls(calls), remark=remark)
-        elif remark:
-            brief = cleared(round_, settings)
-            if not settings.ruler.within(brief.messages, 5 * MARKER_TOKENS):
-                brief = Round(NO_REPLY)
-            standing[index] = replace(brief, remark=remark)
-    return standing
+OUTLINE_ROUNDS, TERSE_CHARACTERS = 40, 100
+CALLS_LEFT_OUT = "Earlier calls of this turn are left out to fit the context."
 
 
 def cleared(round_: Round, settings: Settings) -> Round:
@@ -3352,9 +3258,7 @@ def outline(rounds: list[Round], limit: int, settings: Settings) -> dict[int, Ro
     opening = [0] if reasoning_of(rounds[0].opener) else []
     kept = {}
     for index in dict.fromkeys(opening + order):
-        if limit < MARKER_TOKENS:
-            break
-        if rounds[index].calls:
+        if rounds[index].calls and limit >= MARKER_TOKENS:
             round_ = cleared(rounds[index], settings)
             if (cost := settings.ruler.size(round_.messages, limit)) <= limit:
                 kept[index] = round_
@@ -3362,18 +3266,134 @@ def outline(rounds: list[Round], limit: int, settings: Settings) -> dict[int, Ro
     return kept
 
 
+def is_standing(call: Call, view: View) -> bool:
+    return call in view.pinned or bool(call.users_answer)
+
+
+def standing_rounds(view: View, tokens: int, settings: Settings) -> dict[int, Round]:
+    """By position, what outlasts a cut: pinned results, and the user's own words. Of
+    those between results, the running message and the first `tokens` stay."""
+    standing, seen = {}, set()
+    for index, round_ in enumerate(view.rounds[:-1]):
+        remark = round_.remark
+        if remark and remark is not view.last_remark:
+            cost = settings.ruler.size([remark], tokens)
+            if text_of(remark) in seen or cost > tokens:
+                remark = None
+            else:
+                seen.add(text_of(remark))
+                tokens -= cost
+        if calls := [call for call in round_.calls if is_standing(call, view)]:
+            standing[index] = replace(round_.with_calls(calls), remark=remark)
+        elif remark:
+            brief = cleared(round_, settings)
+            if not settings.ruler.within(brief.messages, 5 * MARKER_TOKENS):
+                brief = Round(NO_REPLY)
+            standing[index] = replace(brief, remark=remark)
+    return standing
+
+
+def loop_note(calls: list[Call], tokens: int, settings: Settings) -> str:
+    """The fullest that is within `tokens`."""
+    for room in (5 * tokens // 2 - ID_CHARACTERS, tokens // 2, -ID_CHARACTERS):
+        note = (
+            f"{CALLS_LEFT_OUT} {tool_note(calls, Names(), RUNNING_REF, settings, room)}"
+        )
+        if settings.ruler.count(note) <= tokens:
+            return note
+    return CALLS_LEFT_OUT
+
+
 def with_loop_note(view: View, note: str) -> View:
     """On the first result, which later rounds repeat."""
     first, *rest = view.rounds
     if not first.calls:
-        return replace(
-            view, postscript="\n".join(filter(None, (note, view.postscript)))
-        )
+        return replace(view, postscript=f"{note}\n{view.postscript}".strip())
 
     def noted(message: Message) -> Message:
         return framed(message, note) if message is first.calls[0].answer else message
 
     return replace(view, rounds=[first.edited(noted), *rest])
+
+
+# ---- steps.loop ----------------------------------------------------------------------
+# Which of the running turn's older rounds stay. Every cut follows from the rounds and
+# the limit alone, so later requests repeat it and the provider's cache holds.
+
+OUTLINE_TOKENS = 2000
+
+
+def hold_loop(view: View, settings: Settings) -> View:
+    """Keeps to `loop_budget`."""
+    budget = settings.valves.loop_budget
+    if not budget or settings.ruler.within(view.loop, budget):
+        return view
+    return cut_loop(view, budget, settings, is_window=False)
+
+
+def cut_loop(view: View, limit: int, settings: Settings, is_window: bool) -> View:
+    """The newest rounds whole, behind an outline of those before them. A limit that is
+    not the window's may be passed by the newest round and that outline."""
+    ruler, standing = settings.ruler, standing_rounds(view, limit // 8, settings)
+    limit -= ruler.size(flat(round_.messages for round_ in standing.values()))
+    outline_room = min(limit // 6, OUTLINE_TOKENS)
+    whole = whole_rounds(view.rounds, limit - outline_room, settings, is_window)
+    if not (older := view.rounds[: -len(whole)]):
+        changed = sum(a is not b for a, b in zip(whole, view.rounds))
+        return replace(view, rounds=whole).also(Event.TEXTS_SHORTENED, changed)
+    if is_window:
+        used = ruler.size(flat(round_.messages for round_ in whole))
+        outline_room = min(outline_room, limit - used)
+    gone = [c for round_ in older for c in round_.calls if not is_standing(c, view)]
+    note = loop_note(gone, outline_room, settings) if gone else ""
+    shown = outline(older, outline_room - ruler.count(note), settings) | standing
+    rounds = [shown[index] for index in sorted(shown) if index < len(older)] + whole
+    view = with_loop_note(replace(view, rounds=rounds), note)
+    return view.also(Event.LOOP_RESULTS_LEFT_OUT, len(gone))
+
+
+def whole_rounds(
+    rounds: list[Round], limit: int, settings: Settings, is_window: bool
+) -> list[Round]:
+    """The newest always. A result that the window could never hold stays for a while
+    as its head and tail."""
+    # A turn that has overflowed is a long one, and each round pays for all that stays.
+    most = min(limit * 9 // 10, settings.window.tokens // 2)
+    outsized = {r for r in rounds[:-1] if is_window and r.weight > limit}
+    weights = [most // 2 if r in outsized else r.weight for r in rounds]
+    kept = [
+        (
+            with_results_within(round_, most // 2, settings)
+            if round_ in outsized
+            else round_
+        )
+        for round_ in rounds[first_whole_round(weights, most) :]
+    ]
+    # The weights are rough, and may have been too low.
+    sizes = [settings.ruler.size(round_.messages, limit) for round_ in kept]
+    while len(sizes) > 1 and sum(sizes) > limit:
+        del sizes[0]
+    return kept[-len(sizes) :]
+
+
+def first_whole_round(weights: list[int], most: int) -> int:
+    """Rounds pile up to `most`, and then most of them go at once."""
+    start = total = 0
+    for newest, weight in enumerate(weights):
+        total += weight
+        if total > most:
+            while start < newest and total > most // 6:
+                start, total = start + 1, total - weights[start]
+    return start
+
+
+def with_results_within(round_: Round, tokens: int, settings: Settings) -> Round:
+    def edit(message: Message) -> Message:
+        if message["role"] != "tool":
+            return message
+        return shortened(message, tokens // len(round_.calls), settings)
+
+    return round_.edited(edit)
 
 
 # ---- steps.history -------------------------------------------------------------------
@@ -3390,31 +3410,28 @@ def falling(start: int, least: int) -> Iterator[int]:
 def with_questions_within(view: View, longest: int, settings: Settings) -> View:
     """The last question keeps its text, which outranks the rest of the history."""
 
-    def shortened(each: Exchange) -> Exchange:
+    def within(each: Exchange) -> Exchange:
         question = with_images_within(each.question, longest, settings)
         if each is not view.exchanges[-1]:
-            question = with_text(
-                question, clipped(text_of(question), longest, settings)
-            )
+            question = shortened(question, longest, settings)
         return each._replace(question=question)
 
-    exchanges = tuple(map(shortened, view.exchanges))
-    return write_lead(replace(view, exchanges=exchanges), settings, longest)
+    view = replace(view, exchanges=tuple(map(within, view.exchanges)))
+    return write_lead(view, settings, Bounds(longest))
 
 
 def without_outsized_replies(view: View, share: int, settings: Settings) -> View:
     """One reply that would not fit by itself must not take all before it with it."""
+    cap = min(settings.window.tokens // 6, share // 2)
 
-    def shortened(each: Exchange) -> Exchange:
+    def within(each: Exchange) -> Exchange:
         if each is view.exchanges[-1] or settings.ruler.within(each.replies, share):
             return each
-        cap = min(settings.window.tokens // 6, share // 2)
-        replies = [
-            with_text(m, clipped(text_of(m), cap, settings)) for m in each.replies
-        ]
-        return each._replace(replies=replies)
+        return each._replace(
+            replies=[shortened(m, cap, settings) for m in each.replies]
+        )
 
-    return replace(view, exchanges=tuple(map(shortened, view.exchanges)))
+    return replace(view, exchanges=tuple(map(within, view.exchanges)))
 
 
 def cut_points(view: View, share: int, settings: Settings) -> list[int]:
@@ -3439,10 +3456,8 @@ def smaller_histories(view: View, share: int, settings: Settings) -> Iterator[Vi
     # Old turns. Their questions move to the leading record.
     shown = view
     for gone in cut_points(shown, share, settings):
-        view = replace(
-            shown, start=shown.start + gone, exchanges=shown.exchanges[gone:]
-        )
-        view = write_notes(view, settings)
+        start, exchanges = shown.start + gone, shown.exchanges[gone:]
+        view = write_notes(replace(shown, start=start, exchanges=exchanges), settings)
         yield with_questions_within(view, long, settings)
     for longest in falling(long, SHORT_TOKENS):
         yield (short := with_questions_within(view, longest, settings))
@@ -3451,10 +3466,10 @@ def smaller_histories(view: View, share: int, settings: Settings) -> Iterator[Vi
     summary = view.summary._replace(text=clipped(text, share // 3, settings))
     view = replace(short, summary=summary, names=())
     for most in falling(share, 0):
-        yield write_lead(view, settings, SHORT_TOKENS, most)
+        yield write_lead(view, settings, Bounds(SHORT_TOKENS, most))
     exchanges = tuple(each._replace(note="") for each in view.exchanges)
     bare = replace(view, summary=Memory(), exchanges=exchanges)
-    yield write_lead(bare, settings, 0, 0).told(Event.NO_ROOM_FOR_SUMMARY)
+    yield write_lead(bare, settings, Bounds(0, 0)).told(Event.NO_ROOM_FOR_SUMMARY)
 
 
 # ---- steps.documents -----------------------------------------------------------------
@@ -3462,7 +3477,9 @@ def smaller_histories(view: View, share: int, settings: Settings) -> Iterator[Vi
 
 PASSAGE_CHARACTERS = 500
 GAP_TOKENS, NOTICE_TOKENS = 10, 70
-GOLDEN_RATIO = 0.6180339887
+GOLDEN_RATIO = 0.6180339887  # its multiples are spread evenly, however many are taken
+# Of each 15 passages: for the question, for the one before it, and from anywhere.
+FOR_QUESTION, FOR_EARLIER, FOR_SAMPLE = 12, 2, 1
 
 
 class Passage(NamedTuple):
@@ -3476,123 +3493,108 @@ class Passage(NamedTuple):
 
 
 def excerpt_documents(view: View, settings: Settings) -> View:
-    """An assumed window may be far too small, so it cuts no document."""
-    if (
-        not view.excerpts
-        and settings.window.is_known
-        and not fits_easily(view, settings)
-    ):
-        if (sources := sources_of(view, settings)) and (
-            room := document_room(view, settings)
-        ) > 0:
-            view = replace(
-                view, excerpts=chosen_excerpts(view, sources, room, settings)
-            )
-    if not view.excerpts:
+    excerpts = view.excerpts or excerpts_to_fit(view, settings)
+    if not excerpts:
         return view
-    texts, percent = view.excerpts
     # The host repeats a document in each text part of a message. Once is enough.
-    unused = dict(texts)
+    unused, notice = dict(excerpts.texts), notice_of(excerpts, settings)
+    is_told = any(notice in text_of(message) for message in holders_of(view))
 
     def excerpt(source: Source) -> str:
-        return unused.pop(source.text, "") if source.text in texts else source.text
+        if source not in excerpts.texts:
+            return source.text
+        is_first = len(unused) == len(excerpts.texts) and not is_told
+        return (notice if is_first else "") + unused.pop(source, "")
 
-    return with_sources(view, excerpt, settings).told(
-        Event.DOCUMENT_PERCENT_SHOWN, percent
+    view = with_sources(replace(view, excerpts=excerpts), excerpt, settings)
+    return view.told(Event.DOCUMENT_PERCENT_SHOWN, excerpts.percent_shown)
+
+
+def notice_of(excerpts: Excerpts, settings: Settings) -> str:
+    rest = " recall_context searches and reads the rest."
+    return (
+        f"[This text is too long for the context, so only about {excerpts.percent_shown}%"
+        " of it is shown, in passages. Say so if the answer may lie elsewhere."
+        f"{rest if settings.has_recall_tool else ''}]\n"
     )
+
+
+def excerpts_to_fit(view: View, settings: Settings) -> Excerpts | None:
+    """An assumed window may be far too small, so it cuts no document."""
+    sources = sources_of(view, settings) if settings.window.cuts_documents else []
+    if not sources or fits_easily(view, settings):
+        return None
+    if (room := document_room(view, settings)) <= 0:
+        return None
+    chosen: dict[Source, list[Passage]] = {source: [] for source in sources}
+    room -= NOTICE_TOKENS
+    for passage in wanted_passages(view, sources, settings):
+        room -= settings.ruler.count(passage.text) + GAP_TOKENS
+        if not chosen[passage.source]:
+            room -= settings.ruler.count(passage.source.opening) + 2 * GAP_TOKENS
+        if room < 0:
+            break
+        chosen[passage.source].append(passage)
+    shown = sum(len(passage.text) for own in chosen.values() for passage in own)
+    percent = 100 * shown // sum(len(source.body) for source in sources)
+    texts = {source: excerpt_of(own, settings) for source, own in chosen.items()}
+    return Excerpts(texts, max(1, percent))
 
 
 def document_room(view: View, settings: Settings) -> int:
     """The tokens to cut the documents to, or 0 if they can stay whole."""
     ruler, limit = settings.ruler, comfortable(settings)
     bare = with_sources(view, lambda source: "", settings)
-    free = limit - ruler.size(
-        fixed_messages(bare, settings) + [bare.last_remark or {}], limit
-    )
+    free = limit - ruler.size(never_cut(bare, settings), limit)
     others = ruler.size(bare.past + bare.loop, free)
     newest = min(ruler.size(newest_messages(bare), free), free // 3)
-    whole = fixed_messages(view, settings) + [view.last_remark or {}]
-    if ruler.within(whole, limit - min(others, newest + free // 8)):
+    if ruler.within(never_cut(view, settings), limit - min(others, newest + free // 8)):
         return 0
+    for_tools = free // 6 if settings.has_tools else 0
     # Where even the rest passes the margin, a little of the documents is still shown.
     least = (settings.window.tokens - limit + free) // 4
-    return max(
-        least if free < least else 0,
-        free - min(others, free // 3) - settings.has_tools * free // 6,
-    )
+    return max(least, free - min(others, free // 3) - for_tools)
 
 
-def wanted_order(view: View, passages: list[Passage], settings: Settings) -> list[int]:
+def wanted_passages(
+    view: View, sources: list[Source], settings: Settings
+) -> list[Passage]:
     """Mostly matches for the question; some for the one before, which it may follow up;
     and an even sample, which is all there is for a question with no keywords."""
-    count = len(passages)
-    spread = sorted(
-        range(count), key=lambda n: (n * GOLDEN_RATIO % 1) * (n < count - 1)
-    )
-    if not passages[0].source.opening:  # a thread, whose end matters most
-        orders = [(list(reversed(range(count))), 12)]
-    else:
-        orders = [(spread, 1)]
+    spans = ((s, spans_of(s.body, PASSAGE_CHARACTERS)) for s in sources)
+    passages = [Passage(source, *span) for source, own in spans for span in own]
+    places = range(len(passages))
+    if sources[0].opening:
+        sample = sorted(places[:-1], key=lambda place: place * GOLDEN_RATIO % 1)
+        orders = [([*sample[:1], places[-1], *sample[1:]], FOR_SAMPLE)]
+    else:  # a thread, whose end matters most
+        orders = [(list(reversed(places)), FOR_QUESTION)]
     if not settings.is_oversize:
         index = Index(passage.text for passage in passages)
-        earlier = map(question_keywords, map(words_of, reversed(view.finished[-3:])))
         asked = question_keywords(typed_question(view, settings))
-        for terms, weight in ((asked, 12), (next(filter(None, earlier), []), 2)):
-            orders.append(
-                (ranked(index.scores(terms), lambda n: 0 <= n < count), weight)
-            )
-    places = (
-        (place / weight, -weight, n)
-        for order, weight in orders
-        for place, n in enumerate(order, 1)
+        before = (question_keywords(turn.words) for turn in view.finished[:-4:-1])
+        earlier = next(filter(None, before), [])
+        for terms, share in ((asked, FOR_QUESTION), (earlier, FOR_EARLIER)):
+            orders.append((ranked(index.scores(terms), places.__contains__), share))
+    merged = sorted(
+        (rank / share, place)
+        for order, share in orders
+        for rank, place in enumerate(order, 1)
     )
-    return list(dict.fromkeys(n for _, _, n in sorted(places)))
+    return [passages[place] for place in dict.fromkeys(place for _, place in merged)]
 
 
-def chosen_excerpts(
-    view: View, sources: list[Source], room: int, settings: Settings
-) -> Excerpts:
-    ruler = settings.ruler
-    passages = [
-        Passage(s, *span)
-        for s in sources
-        for span in spans_of(s.body, PASSAGE_CHARACTERS)
-    ]
-    chosen: dict[Source, list[Passage]] = defaultdict(list)
-    room -= NOTICE_TOKENS
-    for position in wanted_order(view, passages, settings) if passages else ():
-        passage = passages[position]
-        room -= ruler.count(passage.text) + GAP_TOKENS
-        if passage.source not in chosen:
-            room -= ruler.count(passage.source.opening) + 2 * GAP_TOKENS
-        if room < 0:
-            break
-        chosen[passage.source].append(passage)
-    shown = sum(p.end - p.start for own in chosen.values() for p in own)
-    percent = max(1, 100 * shown // max(1, sum(len(source.body) for source in sources)))
-    excerpts = {
-        s.text: excerpt_of(s, sorted(chosen[s], key=lambda p: p.start), settings)
-        for s in sources
-    }
-    rest = " recall_context searches and reads the rest." * settings.has_recall_tool
-    notice = (
-        f"[This text is too long for the context, so only about {percent}% of it is shown,"
-        f" in passages. Say so if the answer may lie elsewhere.{rest}]\n"
-    )
-    excerpts[sources[0].text] = notice + excerpts[sources[0].text]
-    return Excerpts(excerpts, percent)
-
-
-def excerpt_of(source: Source, passages: list[Passage], settings: Settings) -> str:
-    """The tags stay whole, so that citations work."""
+def excerpt_of(passages: list[Passage], settings: Settings) -> str:
+    """In the document's order. The tags stay whole, so that citations work."""
     if not passages:
         return ""
-    pieces, position = [source.opening], 0
-    ref = f" ref={ref_of(source.body)}" if settings.has_recall_tool else ""
-    for passage in [*passages, Passage(source, len(source.body), len(source.body))]:
+    source, position = passages[0].source, 0
+    pieces, ref = [source.opening], f" ref={ref_of(source.body)}"
+    end = Passage(source, len(source.body), len(source.body))
+    for passage in [*sorted(passages, key=lambda each: each.start), end]:
         if passage.start > position:
-            offset = f" offset={position}" * settings.has_recall_tool
-            pieces.append(f"\n[…{ref}{offset}]\n")
+            where = f"{ref} offset={position}" if settings.has_recall_tool else ""
+            pieces.append(f"\n[…{where}]\n")
             ref = ""
         pieces.append(passage.text)
         position = passage.end
@@ -3661,7 +3663,7 @@ def keep_older_rounds(view: View, room: Room, settings: Settings) -> View:
     limit = room.usual - ruler.size(rest)
     if not room.older or ruler.within(view.rounds[-1].messages, limit - room.older):
         return view
-    return cut_loop(view, limit, settings)
+    return cut_loop(view, limit, settings, is_window=True)
 
 
 CLAIMS = (keep_newest, keep_pinned, keep_history, keep_older_rounds)
@@ -3817,27 +3819,23 @@ def bridged(messages: list[Message]) -> list[Message]:
     """Mistral refuses a user message straight after a result."""
     sound = messages[:1]
     for before, message in pairwise(messages):
-        sound += [NO_REPLY] * (before["role"] == "tool" and is_question(message))
+        if before["role"] == "tool" and is_question(message):
+            sound.append(NO_REPLY)
         sound.append(message)
     return sound
 
 
 def with_reply_room(body: Message, view: View, settings: Settings) -> Message:
     """Many providers refuse a request whose size and output cap pass the window."""
-    cap, window, model = (
-        settings.model.reply_cap,
-        settings.window.tokens,
-        settings.model,
-    )
-    messages = everything(view, settings) if cap else []
-    if not cap or settings.ruler.within(messages, int((window - cap) / model.margin)):
+    if not (cap := settings.model.reply_cap):
         return body
-    by_margin = window - int(settings.ruler.size(messages, window) * model.margin)
-    lowered = min(
-        cap,
-        max(by_margin, (window - settings.lenient_ruler.size(messages, window)) // 2),
-    )
-    if lowered <= 0:
+    window, margin = settings.window.tokens, settings.model.margin
+    messages = everything(view, settings)
+    if settings.ruler.within(messages, int((window - cap) / margin)):
+        return body
+    past_margin = window - int(settings.ruler.size(messages, window) * margin)
+    half_of_rest = (window - settings.lenient_ruler.size(messages, window)) // 2
+    if (lowered := min(cap, max(past_margin, half_of_rest))) <= 0:
         return body
     options = body.get("options") or {}
     if names := [name for name in REPLY_CAPS if name in options]:
@@ -3854,14 +3852,12 @@ def outgoing(body: Message, view: View, settings: Settings, rewritten: bool) -> 
     if settings.model.is_mistral:
         running = bridged(running)
     # Copies, because the host and later filters edit messages in place.
-    body = body | {
-        "messages": [*view.head, *map(dict, view.past + view.found + running)]
-    }
+    copies = map(dict, view.past + view.found + running)
+    body = body | {"messages": [*view.head, *copies]}
     if settings.window.source == OLLAMA_LOADED:
         # Without it Ollama might load the model again, with a smaller window.
-        body["options"] = (body.get("options") or {}) | {
-            "num_ctx": settings.window.tokens
-        }
+        loaded = {"num_ctx": settings.window.tokens}
+        body["options"] = (body.get("options") or {}) | loaded
     return with_marks(with_reply_room(body, view, settings), view, settings)
 
 
@@ -3898,22 +3894,20 @@ class Chunk(NamedTuple):
 def decoded_arguments(call: Call) -> str:
     """As the tool got them, so that they can be found and copied."""
     pairs = leaves(call.parsed) if isinstance(call.parsed, dict) else []
-    return (
-        sendable("\n".join(f"{key}: {value}" for key, value in pairs)) or call.arguments
-    )
+    lines = "\n".join(f"{key}: {value}" for key, value in pairs)
+    return sendable(lines) or call.arguments
 
 
 def readable(text: str) -> str:
     """JSON often spells Russian or Chinese as \\u escapes, which no query would match."""
     if not re.search(JSON_ESCAPE * 2, text):
         return text
-    return sendable(
-        re.sub(f"(?:{JSON_ESCAPE})+", lambda run: json.loads(f'"{run[0]}"'), text)
-    )
+    runs = re.compile(f"(?:{JSON_ESCAPE})+")
+    return sendable(runs.sub(lambda run: json.loads(f'"{run[0]}"'), text))
 
 
 def parts_of_turn(turn: Turn) -> Iterator[Item]:
-    yield Item("user", words_of(turn))
+    yield Item("user", turn.words)
     for call in turn.whole_calls:
         name = f"{quoted(call.name, 64)}({quoted(call.subject, 60)})"
         # Recall's own answers repeat the originals and would crowd them out.
@@ -3995,7 +3989,7 @@ class Archive:
 # The answer to a search: the best matches that the request does not show.
 
 SEARCH_TOKENS, HEADER_TOKENS = 2000, 30
-EXCERPT_CHARACTERS = 900
+EXCERPT_CHARACTERS, NEAR_CHARACTERS = 900, 150
 MOST_COMPARED = 300  # matches that are checked against the request and each other
 
 
@@ -4010,33 +4004,30 @@ def literal_scores(chunks: list[Chunk], query: str) -> dict[int, float]:
     return dict.fromkeys(islice(found, MOST_HITS), 1.0)
 
 
-def centred(chunk: Chunk, query: str) -> Chunk:
-    """Around the place where the query's rarer words stand closest together."""
-    item, start, end = chunk
-    if end - start == len(item.text):
-        return chunk
-    text, half = chunk.text.lower(), EXCERPT_CHARACTERS // 2
-    stems = [t.rstrip("*")[: max(5, len(t) - 3)] for t in keywords(query)]
-    places = [
-        [m.start() for m in re.finditer(re.escape(s), text)][:20]
-        for s in [query.lower(), *stems]
-    ]
+def densest_place(text: str, query: str) -> int:
+    """Where the query's rarer words stand closest together."""
+    stems = [term.rstrip("*")[: max(5, len(term) - 3)] for term in keywords(query)]
+    needles = map(re.escape, [query.lower(), *stems])
+    places = [[m.start() for m in re.finditer(n, text.lower())][:20] for n in needles]
 
     def weight(middle: int) -> float:
-        return sum(
-            1 / len(own)
-            for own in places
-            if any(abs(p - middle) < half // 2 for p in own)
-        )
+        near = range(middle - EXCERPT_CHARACTERS // 4, middle + EXCERPT_CHARACTERS // 4)
+        return sum(1 / len(own) for own in places if any(p in near for p in own))
 
-    middle = start + max((p for own in places for p in own), key=weight, default=half)
-    start = max(0, min(middle - half, len(item.text) - EXCERPT_CHARACTERS))
-    line = item.text.rfind("\n", max(0, start - 150), start)
-    line_end = item.text.find(
-        "\n", start + EXCERPT_CHARACTERS, start + EXCERPT_CHARACTERS + 150
-    )
-    end = line_end if line_end > 0 else min(len(item.text), start + EXCERPT_CHARACTERS)
-    return Chunk(item, line + 1 if line >= 0 else start, end)
+    return max(flat(places), key=weight, default=len(text) // 2)
+
+
+def centred(chunk: Chunk, query: str) -> Chunk:
+    """An excerpt around the match, of whole lines where their ends are near."""
+    text = chunk.item.text
+    if len(chunk.text) == len(text):
+        return chunk
+    start = chunk.start + densest_place(chunk.text, query) - EXCERPT_CHARACTERS // 2
+    start = max(0, min(start, len(text) - EXCERPT_CHARACTERS))
+    end = min(len(text), start + EXCERPT_CHARACTERS)
+    line_start = text.rfind("\n", max(0, start - NEAR_CHARACTERS), start) + 1
+    line_end = text.find("\n", end, end + NEAR_CHARACTERS)
+    return Chunk(chunk.item, line_start or start, max(line_end, end))
 
 
 def news(chunks: list[Chunk], order: list[int], shown: str) -> Iterator[int]:
@@ -4045,9 +4036,10 @@ def news(chunks: list[Chunk], order: list[int], shown: str) -> Iterator[int]:
     for position in order[:MOST_COMPARED]:
         text = chunks[position].text
         words = set(text.split())
-        if text not in shown and not any(
-            10 * len(words & o) > 9 * len(words | o) for o in better[:40]
-        ):
+        repeats = (
+            len(words & other) > 0.9 * len(words | other) for other in better[:40]
+        )
+        if text not in shown and not any(repeats):
             better.append(words)
             yield position
     yield from order[MOST_COMPARED:]
@@ -4056,12 +4048,11 @@ def news(chunks: list[Chunk], order: list[int], shown: str) -> Iterator[int]:
 def hit(chunks: list[Chunk]) -> str:
     """One excerpt, or short messages that follow each other."""
     item, start, end = chunks[0]
-    if len(chunks) == 1:
-        where = f" offset={start}" * (end - start < len(item.text))
-        return f"[{item.label}; ref={ref_of(item.text)}{where}]\n{chunks[0].text}\n"
-    return f"[ref={item.turn}]\n" + "".join(
-        f"{c.item.label}: {c.text}\n" for c in chunks
-    )
+    if len(chunks) > 1:
+        lines = (f"{chunk.item.label}: {chunk.text}\n" for chunk in chunks)
+        return f"[ref={item.turn}]\n{''.join(lines)}"
+    where = f" offset={start}" if end - start < len(item.text) else ""
+    return f"[{item.label}; ref={ref_of(item.text)}{where}]\n{chunks[0].text}\n"
 
 
 def hits_of(taken: dict[int, Chunk]) -> list[str]:
@@ -4108,7 +4099,7 @@ def search(
                 break
             taken[position] = chunk
         end += 1
-    rest = f"; for more, repeat the query with offset={end}" * (end < len(fresh))
+    rest = f"; for more, repeat the query with offset={end}" if fresh[end:] else ""
     header = f"[Matches {offset + 1}-{end} of {len(fresh)}, best first{rest}]\n"
     return header + CL100K.start_of("".join(hits_of(taken)), budget + 5)
 
@@ -4140,16 +4131,12 @@ def page(item: Item, ref: str, offset: int, tokens: int) -> str:
     """One header line, then the exact text. The host shows an image's data as the image."""
     total = len(item.text)
     if item.label == "image":
-        return (
-            item.text
-            if item.text.startswith(("data:image/", "http"))
-            else "That is not an image or text."
-        )
+        is_shown = item.text.startswith(("data:image/", "http"))
+        return item.text if is_shown else "That is neither text nor an image."
     if offset and offset >= total:
         return f"ref={ref} has only {total} characters. Give a smaller offset."
-    budget = max(
-        PAGE_HEADER_TOKENS, tokens - PAGE_HEADER_TOKENS - CL100K.count(item.label)
-    )
+    header = PAGE_HEADER_TOKENS + CL100K.count(item.label)
+    budget = max(PAGE_HEADER_TOKENS, tokens - header)
     text = CL100K.start_of(item.text[offset:], budget)
     end = offset + len(text)
     more = f"for more, ref={ref} offset={end}" if end < total else "the end"
@@ -4190,20 +4177,15 @@ class Recall:
         with self.lock:
             archive = self.opened()
             item = archive.read(ref)
-            if query and (
-                found := search(
-                    *archive.searchable(ref), query, offset, shown_text(self.sent)
-                )
-            ):
-                return found
-        if query:
-            where = f" in ref={ref}; leave out the query to read it" * bool(item)
-            return f"No matches{where}. Try other or fewer keywords."
+            if query:
+                shown = shown_text(self.sent)
+                found = search(*archive.searchable(ref), query, offset, shown)
+                where = f" in ref={ref}; leave out the query to read it" if item else ""
+                return found or f"No matches{where}. Try other or fewer keywords."
         if not item:
             return f"This chat has no ref {quoted(ref, 40)}. {RECALL_USAGE}"
-        return page(
-            item, ref, offset, min(self.settings.window.tokens // 8, MOST_PAGE_TOKENS)
-        )
+        tokens = min(self.settings.window.tokens // 8, MOST_PAGE_TOKENS)
+        return page(item, ref, offset, tokens)
 
     def opened(self) -> Archive:
         archive = self.archive = self.archive or Archive()
@@ -4214,22 +4196,12 @@ class Recall:
                     archive.add_turn(turn.ref(number), turn)
             archive.add(Item("summary", view.summary.text, searchable=False))
             for source in sources_of(view, self.settings):
-                name = re.search(r' name="([^"]*)"', source.opening)
-                archive.add(
-                    Item(
-                        f"document {quoted(name[1], 60) if name else ''}".strip(),
-                        source.body,
-                    )
-                )
-            question = {"role": "user", "content": ""}  # it would be its own best match
-            archive.add_turn(
-                RUNNING_REF,
-                Turn(
-                    question | {"content": media_of(running.question)},
-                    running.replies,
-                    running.status_lines,
-                ),
-            )
+                names = re.findall(r' name="([^"]*)"', source.opening)
+                label = f"document {quoted(names[0], 60)}" if names else "document"
+                archive.add(Item(label, source.body))
+            # Without the question's words, which would be their own best match.
+            unasked = {"role": "user", "content": media_of(running.question)}
+            archive.add_turn(RUNNING_REF, replace(running, question=unasked))
         return archive
 
 
@@ -6509,6 +6481,11 @@ class Supply:
             lambda: plan.decide(self.store.on_branch(self.scope, plan.prefixes))
         )
 
+    def reach(self, plan: Plan) -> int:
+        """How many turns the longest summary that exists covers."""
+        known = self.store.on_branch(self.scope, plan.prefixes)
+        return max((s.turns for s in known if not s.progress), default=0)
+
     async def check(self) -> None:
         deleted = self.was_saved and await self.store.has_chat(self.scope) is False
         if ban := Skip("withdrawn") if deleted else await self.ban():
@@ -6548,14 +6525,14 @@ class Supply:
         log_fallback(late)
         return late
 
-    async def prepare(self, plan: Plan) -> Summary:
+    async def prepare(self, plan: Plan) -> Decision:
         """The same between replies, when nobody is waiting and nobody is told."""
         decision = await self.decided(plan)
         job = await self.started(plan, decision.due) if decision.due else None
         if isinstance(job, Job):
             await asyncio.wait([job.task])
             decision = await self.decided(plan)
-        return decision.summary
+        return decision
 
 
 # ---- summary.showing -----------------------------------------------------------------
@@ -6767,7 +6744,7 @@ async def session_at(place: str, facts: Facts) -> Session | None:
 def running_words(chat: Chat, settings: Settings, caller: Caller) -> str:
     """The question as the next request will show it, without the host's documents."""
     if chat.running is not chat.turns[-1]:
-        return words_of(chat.running)
+        return chat.running.words
     typed = dig(caller.metadata, "user_message.content")
     if isinstance(typed, str):
         return typed
@@ -6790,7 +6767,7 @@ def places_of(chat: Chat, settings: Settings, caller: Caller) -> tuple[str, str]
     if not chat.finished:
         return "", here
     last = chat.finished[-1]
-    return place(chat.prefixes[-2], last, words_of(last), str(parent_id)), here
+    return place(chat.prefixes[-2], last, last.words, str(parent_id)), here
 
 
 async def session_for(
@@ -7191,51 +7168,69 @@ class Reply:
 
     async def filtered(self, body: Message) -> Message:
         """`progress` holds the chat of this body."""
-        settings, mode = self.settings, self.settings.valves.mode
-        is_untouched = (
-            mode == "fit"
-            and not self.progress.view
-            and not await asyncio.to_thread(would_overflow, body, settings)
-        )
-        if mode == "off" or is_untouched:
+        settings, chat = self.settings, self.progress.chat
+        if await self.leaves_alone(body):
             await self.status.update(None)
             return body
         if settings.has_recall_tool:
             body = self.caller.offer(body, RECALL_SPEC, self.recall.recall_context)
-        chat = self.progress.chat
-        if mode == "agent":
-            self.session = self.session or await session_for(
-                chat, settings, self.caller, self.worker.facts
-            )
-            body = body | {"user": self.session.id}
-            is_later_round = self.progress.view and chat.running.replies
-            if is_later_round or not self.session.is_new:
-                chat = Chat(chat.head, chat.turns[len(chat.finished) :])
+        if settings.valves.mode == "agent":
+            body, chat = await self.for_agent(body, chat)
 
-        decision = Decision(self.progress.summary)
+        plan, decision = Plan(chat, settings), Decision(self.progress.summary)
+        get = partial(self.supply.get, tell=self.status.wait)
         if self.is_summarizing and not self.progress.base:
-            decision = await self.supply.get(Plan(chat, settings), self.status.wait)
-        view = await self.built(chat, decision.summary, tools_of(body))
-        if self.is_summarizing and (dropped := self.turns_to_summarize(view)):
-            plan = Plan(chat, settings, at_least=dropped)
-            decision = await self.supply.get(plan, self.status.wait)
-            view = await self.built(chat, decision.summary, view.tools)
+            decision = await get(plan)
+        decision, view = await self.fitted(plan, decision, get, tools_of(body))
 
         sent, outcome = await asyncio.to_thread(self.sent, body, chat, view, decision)
         await self.status.update(outcome)
         return sent
 
-    async def built(
-        self, chat: Chat, summary: Summary, tools: str, matches: str | None = None
-    ) -> View:
-        def work() -> View:
-            view, last = View.of(chat, summary.memory, tools), self.progress.view
-            if last:
-                found = last.matches if matches is None else matches
-                view = replace(view, excerpts=last.excerpts, matches=found)
-            return build(view, self.settings)
+    async def leaves_alone(self, body: Message) -> bool:
+        mode = self.settings.valves.mode
+        if mode == "fit" and not self.progress.view:
+            return not await asyncio.to_thread(would_overflow, body, self.settings)
+        return mode == "off"
 
-        return await asyncio.to_thread(work)
+    async def for_agent(self, body: Message, chat: Chat) -> tuple[Message, Chat]:
+        """Only a new session's first request gets the history."""
+        if not self.session:
+            facts = self.worker.facts
+            self.session = await session_for(chat, self.settings, self.caller, facts)
+        is_later_round = self.progress.view and chat.running.replies
+        if is_later_round or not self.session.is_new:
+            chat = Chat(chat.head, chat.turns[len(chat.finished) :])
+        return body | {"user": self.session.id}, chat
+
+    async def fitted(
+        self,
+        plan: Plan,
+        decision: Decision,
+        get: Callable[[Plan], Awaitable[Decision]],
+        tools: str,
+    ) -> tuple[Decision, View]:
+        """Turns that Fit leaves out are summarized instead. A summary that exists may do,
+        so it is tried before a new one is paid for."""
+        view = await asyncio.to_thread(self.built, plan, tools, decision.summary)
+        for may_call in (False, True) if self.is_summarizing else ():
+            needed = self.turns_to_summarize(view)
+            if needed and not may_call:
+                needed = min(needed, self.supply.reach(plan))
+            if needed > decision.summary.turns:
+                decision = await get(replace(plan, at_least=needed))
+                view = await asyncio.to_thread(
+                    self.built, plan, tools, decision.summary
+                )
+        return decision, view
+
+    def built(self, plan: Plan, tools: str, summary: Summary) -> View:
+        view = View.of(plan.chat, summary.memory, tools)
+        if last := self.progress.view:
+            # Nothing is searched for a question that is only a forecast.
+            matches = last.matches if plan.chat is self.progress.chat else ""
+            view = replace(view, excerpts=last.excerpts, matches=matches)
+        return build(view, self.settings)
 
     def turns_to_summarize(self, view: View) -> int:
         """Those that Fit has left out, if there is room to send their summary."""
@@ -7292,10 +7287,8 @@ class Reply:
         tools = self.progress.view.tools if self.progress.view else ""
         chat = self.progress.chat
         for plan in await asyncio.to_thread(next_plans, chat, answer, self.settings):
-            summary = await self.supply.prepare(plan)
-            view = await self.built(plan.chat, summary, tools, matches="")
-            if dropped := self.turns_to_summarize(view):
-                await self.supply.prepare(replace(plan, at_least=dropped))
+            decision = await self.supply.prepare(plan)
+            await self.fitted(plan, decision, self.supply.prepare, tools)
 
 
 def log_request(

@@ -148,6 +148,22 @@ async def test_the_choice_holds_through_rounds_and_a_reset_by_the_host(make):
     assert cited in reset[2]["content"]
 
 
+async def test_a_small_source_that_stays_whole_is_told_of_once(make):
+    session = Session(make(context_window=8000), base_system_prompt="section")
+    first = await session.request([asking(QUESTION, FACT, document())])
+    assert text(first).count("too long for the context") == 1
+    assert await session.request([*first, *used("r")]) == [*first, *used("r")]
+
+
+async def test_a_question_behind_file_tags_is_searched_for(make):
+    tags = "<attached_files>\n<file/>\n</attached_files>\n\n"
+    parts = [
+        {"type": "text", "text": context(document()) + t} for t in (tags, QUESTION)
+    ]
+    session = Session(make(context_window=8000), base_user_prompt=tags)
+    assert FACT in text(await session.request([user(parts)]))
+
+
 async def test_a_long_channel_thread_keeps_its_end_and_what_answers(make):
     opening, closing = (
         "You are M. Here's the thread history:\n\n\n",

@@ -166,6 +166,11 @@ async def test_paths_are_whole_and_named_once_and_those_in_results_count(make):
     assert "read_file(…/refund_handler.py)" in sent
 
 
+async def test_a_number_that_an_earlier_id_had_is_named_again(make):
+    made = ([user("q"), *used("id=7", tool), reply()] for tool in ("ticket", "order"))
+    assert "order(-> id=7)" in text(await inlet(make(), [*sum(made, []), user()]))
+
+
 async def test_a_large_json_result_gives_its_labelled_ids(make):
     rows = [{"order_id": f"W{n}", "text": "word " * 200} for n in range(1000, 1005)]
     note = await note_for(

@@ -260,7 +260,7 @@ async def test_a_tool_loop_that_crowds_out_the_history_finds_its_summary_made(
         past += [question, *loop, answer]
     read = re.findall(r"answer \d+", "".join(r.text for r in gateway.summaries))
     assert len(read) == len(set(read)) > 10
-    assert len(gateway.summaries) <= 12
+    assert len(gateway.summaries) <= 10
 
 
 async def test_an_early_summary_waits_until_it_is_due(summarizing, gateway):

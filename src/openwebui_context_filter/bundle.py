@@ -15,9 +15,10 @@ MODULES = """
     settings.typed settings.valves settings.rules settings.models settings.windows
     settings.settings
     recall.index
-    steps.view steps.records steps.trim steps.pins steps.retain steps.notes steps.images
-    steps.words steps.room steps.sources steps.matches steps.newest steps.loop
-    steps.history steps.documents steps.fit steps.build steps.marks steps.outgoing
+    steps.view steps.records steps.trim steps.pins steps.useful steps.retain steps.names
+    steps.listing steps.notes steps.images steps.words steps.lead steps.room
+    steps.sources steps.matches steps.newest steps.outline steps.loop steps.history
+    steps.documents steps.fit steps.build steps.marks steps.outgoing
     recall.archive recall.search recall.tool
     report
     routes.errors routes.answers routes.transport routes.route routes.direct routes.pipe

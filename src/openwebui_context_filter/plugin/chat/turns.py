@@ -9,6 +9,7 @@ from .blocks import Block, scrub
 from .calls import Call
 from .identity import prefixes_of, ref_of, turn_key
 from .messages import (
+    FILE_TAGS,
     UNDERSTOOD,
     Message,
     blank,
@@ -56,6 +57,11 @@ class Turn:
     @property
     def messages(self) -> list[Message]:
         return [self.question, *self.replies]
+
+    @property
+    def words(self) -> str:
+        """What the user typed."""
+        return FILE_TAGS.sub("", text_of(self.question))
 
     @cached_property
     def key(self) -> str:

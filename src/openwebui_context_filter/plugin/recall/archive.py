@@ -11,7 +11,6 @@ from ..chat.messages import address_of, leaves, media_of, sendable, text_of
 from ..chat.pictures import DATA_URL
 from ..chat.turns import Turn
 from ..steps.records import quoted
-from ..steps.words import words_of
 from .index import Index, spans_of
 
 RECALL_TOOL = "recall_context"
@@ -44,22 +43,20 @@ class Chunk(NamedTuple):
 def decoded_arguments(call: Call) -> str:
     """As the tool got them, so that they can be found and copied."""
     pairs = leaves(call.parsed) if isinstance(call.parsed, dict) else []
-    return (
-        sendable("\n".join(f"{key}: {value}" for key, value in pairs)) or call.arguments
-    )
+    lines = "\n".join(f"{key}: {value}" for key, value in pairs)
+    return sendable(lines) or call.arguments
 
 
 def readable(text: str) -> str:
     """JSON often spells Russian or Chinese as \\u escapes, which no query would match."""
     if not re.search(JSON_ESCAPE * 2, text):
         return text
-    return sendable(
-        re.sub(f"(?:{JSON_ESCAPE})+", lambda run: json.loads(f'"{run[0]}"'), text)
-    )
+    runs = re.compile(f"(?:{JSON_ESCAPE})+")
+    return sendable(runs.sub(lambda run: json.loads(f'"{run[0]}"'), text))
 
 
 def parts_of_turn(turn: Turn) -> Iterator[Item]:
-    yield Item("user", words_of(turn))
+    yield Item("user", turn.words)
     for call in turn.whole_calls:
         name = f"{quoted(call.name, 64)}({quoted(call.subject, 60)})"
         # Recall's own answers repeat the originals and would crowd them out.

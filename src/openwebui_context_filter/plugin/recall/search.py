@@ -5,12 +5,13 @@ from collections.abc import Iterator
 from itertools import islice
 
 from ..chat.identity import ref_of
+from ..chat.messages import flat
 from ..chat.tokens import CL100K
 from .archive import Chunk
 from .index import MOST_HITS, Index, keywords, ranked
 
 SEARCH_TOKENS, HEADER_TOKENS = 2000, 30
-EXCERPT_CHARACTERS = 900
+EXCERPT_CHARACTERS, NEAR_CHARACTERS = 900, 150
 MOST_COMPARED = 300  # matches that are checked against the request and each other
 
 
@@ -25,33 +26,30 @@ def literal_scores(chunks: list[Chunk], query: str) -> dict[int, float]:
     return dict.fromkeys(islice(found, MOST_HITS), 1.0)
 
 
-def centred(chunk: Chunk, query: str) -> Chunk:
-    """Around the place where the query's rarer words stand closest together."""
-    item, start, end = chunk
-    if end - start == len(item.text):
-        return chunk
-    text, half = chunk.text.lower(), EXCERPT_CHARACTERS // 2
-    stems = [t.rstrip("*")[: max(5, len(t) - 3)] for t in keywords(query)]
-    places = [
-        [m.start() for m in re.finditer(re.escape(s), text)][:20]
-        for s in [query.lower(), *stems]
-    ]
+def densest_place(text: str, query: str) -> int:
+    """Where the query's rarer words stand closest together."""
+    stems = [term.rstrip("*")[: max(5, len(term) - 3)] for term in keywords(query)]
+    needles = map(re.escape, [query.lower(), *stems])
+    places = [[m.start() for m in re.finditer(n, text.lower())][:20] for n in needles]
 
     def weight(middle: int) -> float:
-        return sum(
-            1 / len(own)
-            for own in places
-            if any(abs(p - middle) < half // 2 for p in own)
-        )
+        near = range(middle - EXCERPT_CHARACTERS // 4, middle + EXCERPT_CHARACTERS // 4)
+        return sum(1 / len(own) for own in places if any(p in near for p in own))
 
-    middle = start + max((p for own in places for p in own), key=weight, default=half)
-    start = max(0, min(middle - half, len(item.text) - EXCERPT_CHARACTERS))
-    line = item.text.rfind("\n", max(0, start - 150), start)
-    line_end = item.text.find(
-        "\n", start + EXCERPT_CHARACTERS, start + EXCERPT_CHARACTERS + 150
-    )
-    end = line_end if line_end > 0 else min(len(item.text), start + EXCERPT_CHARACTERS)
-    return Chunk(item, line + 1 if line >= 0 else start, end)
+    return max(flat(places), key=weight, default=len(text) // 2)
+
+
+def centred(chunk: Chunk, query: str) -> Chunk:
+    """An excerpt around the match, of whole lines where their ends are near."""
+    text = chunk.item.text
+    if len(chunk.text) == len(text):
+        return chunk
+    start = chunk.start + densest_place(chunk.text, query) - EXCERPT_CHARACTERS // 2
+    start = max(0, min(start, len(text) - EXCERPT_CHARACTERS))
+    end = min(len(text), start + EXCERPT_CHARACTERS)
+    line_start = text.rfind("\n", max(0, start - NEAR_CHARACTERS), start) + 1
+    line_end = text.find("\n", end, end + NEAR_CHARACTERS)
+    return Chunk(chunk.item, line_start or start, max(line_end, end))
 
 
 def news(chunks: list[Chunk], order: list[int], shown: str) -> Iterator[int]:
@@ -60,9 +58,10 @@ def news(chunks: list[Chunk], order: list[int], shown: str) -> Iterator[int]:
     for position in order[:MOST_COMPARED]:
         text = chunks[position].text
         words = set(text.split())
-        if text not in shown and not any(
-            10 * len(words & o) > 9 * len(words | o) for o in better[:40]
-        ):
+        repeats = (
+            len(words & other) > 0.9 * len(words | other) for other in better[:40]
+        )
+        if text not in shown and not any(repeats):
             better.append(words)
             yield position
     yield from order[MOST_COMPARED:]
@@ -71,12 +70,11 @@ def news(chunks: list[Chunk], order: list[int], shown: str) -> Iterator[int]:
 def hit(chunks: list[Chunk]) -> str:
     """One excerpt, or short messages that follow each other."""
     item, start, end = chunks[0]
-    if len(chunks) == 1:
-        where = f" offset={start}" * (end - start < len(item.text))
-        return f"[{item.label}; ref={ref_of(item.text)}{where}]\n{chunks[0].text}\n"
-    return f"[ref={item.turn}]\n" + "".join(
-        f"{c.item.label}: {c.text}\n" for c in chunks
-    )
+    if len(chunks) > 1:
+        lines = (f"{chunk.item.label}: {chunk.text}\n" for chunk in chunks)
+        return f"[ref={item.turn}]\n{''.join(lines)}"
+    where = f" offset={start}" if end - start < len(item.text) else ""
+    return f"[{item.label}; ref={ref_of(item.text)}{where}]\n{chunks[0].text}\n"
 
 
 def hits_of(taken: dict[int, Chunk]) -> list[str]:
@@ -123,6 +121,6 @@ def search(
                 break
             taken[position] = chunk
         end += 1
-    rest = f"; for more, repeat the query with offset={end}" * (end < len(fresh))
+    rest = f"; for more, repeat the query with offset={end}" if fresh[end:] else ""
     header = f"[Matches {offset + 1}-{end} of {len(fresh)}, best first{rest}]\n"
     return header + CL100K.start_of("".join(hits_of(taken)), budget + 5)

@@ -3,6 +3,7 @@
 import asyncio
 import re
 import threading
+from dataclasses import replace
 
 from ..chat.messages import Message, media_of, text_of
 from ..chat.tokens import CL100K
@@ -39,16 +40,12 @@ def page(item: Item, ref: str, offset: int, tokens: int) -> str:
     """One header line, then the exact text. The host shows an image's data as the image."""
     total = len(item.text)
     if item.label == "image":
-        return (
-            item.text
-            if item.text.startswith(("data:image/", "http"))
-            else "That is not an image or text."
-        )
+        is_shown = item.text.startswith(("data:image/", "http"))
+        return item.text if is_shown else "That is neither text nor an image."
     if offset and offset >= total:
         return f"ref={ref} has only {total} characters. Give a smaller offset."
-    budget = max(
-        PAGE_HEADER_TOKENS, tokens - PAGE_HEADER_TOKENS - CL100K.count(item.label)
-    )
+    header = PAGE_HEADER_TOKENS + CL100K.count(item.label)
+    budget = max(PAGE_HEADER_TOKENS, tokens - header)
     text = CL100K.start_of(item.text[offset:], budget)
     end = offset + len(text)
     more = f"for more, ref={ref} offset={end}" if end < total else "the end"
@@ -89,20 +86,15 @@ class Recall:
         with self.lock:
             archive = self.opened()
             item = archive.read(ref)
-            if query and (
-                found := search(
-                    *archive.searchable(ref), query, offset, shown_text(self.sent)
-                )
-            ):
-                return found
-        if query:
-            where = f" in ref={ref}; leave out the query to read it" * bool(item)
-            return f"No matches{where}. Try other or fewer keywords."
+            if query:
+                shown = shown_text(self.sent)
+                found = search(*archive.searchable(ref), query, offset, shown)
+                where = f" in ref={ref}; leave out the query to read it" if item else ""
+                return found or f"No matches{where}. Try other or fewer keywords."
         if not item:
             return f"This chat has no ref {quoted(ref, 40)}. {RECALL_USAGE}"
-        return page(
-            item, ref, offset, min(self.settings.window.tokens // 8, MOST_PAGE_TOKENS)
-        )
+        tokens = min(self.settings.window.tokens // 8, MOST_PAGE_TOKENS)
+        return page(item, ref, offset, tokens)
 
     def opened(self) -> Archive:
         archive = self.archive = self.archive or Archive()
@@ -113,20 +105,10 @@ class Recall:
                     archive.add_turn(turn.ref(number), turn)
             archive.add(Item("summary", view.summary.text, searchable=False))
             for source in sources_of(view, self.settings):
-                name = re.search(r' name="([^"]*)"', source.opening)
-                archive.add(
-                    Item(
-                        f"document {quoted(name[1], 60) if name else ''}".strip(),
-                        source.body,
-                    )
-                )
-            question = {"role": "user", "content": ""}  # it would be its own best match
-            archive.add_turn(
-                RUNNING_REF,
-                Turn(
-                    question | {"content": media_of(running.question)},
-                    running.replies,
-                    running.status_lines,
-                ),
-            )
+                names = re.findall(r' name="([^"]*)"', source.opening)
+                label = f"document {quoted(names[0], 60)}" if names else "document"
+                archive.add(Item(label, source.body))
+            # Without the question's words, which would be their own best match.
+            unasked = {"role": "user", "content": media_of(running.question)}
+            archive.add_turn(RUNNING_REF, replace(running, question=unasked))
         return archive

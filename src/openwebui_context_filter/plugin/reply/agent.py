@@ -18,7 +18,6 @@ from ..host.facts import Facts
 from ..settings.settings import Settings
 from ..steps.sources import typed_question
 from ..steps.view import Memory, View
-from ..steps.words import words_of
 
 SESSION_SECONDS = 90 * 86_400.0
 # What stands for a session's answer until `outlet` tells it, which may be never.
@@ -67,7 +66,7 @@ async def session_at(place: str, facts: Facts) -> Session | None:
 def running_words(chat: Chat, settings: Settings, caller: Caller) -> str:
     """The question as the next request will show it, without the host's documents."""
     if chat.running is not chat.turns[-1]:
-        return words_of(chat.running)
+        return chat.running.words
     typed = dig(caller.metadata, "user_message.content")
     if isinstance(typed, str):
         return typed
@@ -90,7 +89,7 @@ def places_of(chat: Chat, settings: Settings, caller: Caller) -> tuple[str, str]
     if not chat.finished:
         return "", here
     last = chat.finished[-1]
-    return place(chat.prefixes[-2], last, words_of(last), str(parent_id)), here
+    return place(chat.prefixes[-2], last, last.words, str(parent_id)), here
 
 
 async def session_for(

@@ -3,7 +3,9 @@
 import asyncio
 import json
 import logging
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
+from functools import partial
 
 from ..chat.messages import Message
 from ..chat.tokens import CL100K
@@ -101,51 +103,69 @@ class Reply:
 
     async def filtered(self, body: Message) -> Message:
         """`progress` holds the chat of this body."""
-        settings, mode = self.settings, self.settings.valves.mode
-        is_untouched = (
-            mode == "fit"
-            and not self.progress.view
-            and not await asyncio.to_thread(would_overflow, body, settings)
-        )
-        if mode == "off" or is_untouched:
+        settings, chat = self.settings, self.progress.chat
+        if await self.leaves_alone(body):
             await self.status.update(None)
             return body
         if settings.has_recall_tool:
             body = self.caller.offer(body, RECALL_SPEC, self.recall.recall_context)
-        chat = self.progress.chat
-        if mode == "agent":
-            self.session = self.session or await session_for(
-                chat, settings, self.caller, self.worker.facts
-            )
-            body = body | {"user": self.session.id}
-            is_later_round = self.progress.view and chat.running.replies
-            if is_later_round or not self.session.is_new:
-                chat = Chat(chat.head, chat.turns[len(chat.finished) :])
+        if settings.valves.mode == "agent":
+            body, chat = await self.for_agent(body, chat)
 
-        decision = Decision(self.progress.summary)
+        plan, decision = Plan(chat, settings), Decision(self.progress.summary)
+        get = partial(self.supply.get, tell=self.status.wait)
         if self.is_summarizing and not self.progress.base:
-            decision = await self.supply.get(Plan(chat, settings), self.status.wait)
-        view = await self.built(chat, decision.summary, tools_of(body))
-        if self.is_summarizing and (dropped := self.turns_to_summarize(view)):
-            plan = Plan(chat, settings, at_least=dropped)
-            decision = await self.supply.get(plan, self.status.wait)
-            view = await self.built(chat, decision.summary, view.tools)
+            decision = await get(plan)
+        decision, view = await self.fitted(plan, decision, get, tools_of(body))
 
         sent, outcome = await asyncio.to_thread(self.sent, body, chat, view, decision)
         await self.status.update(outcome)
         return sent
 
-    async def built(
-        self, chat: Chat, summary: Summary, tools: str, matches: str | None = None
-    ) -> View:
-        def work() -> View:
-            view, last = View.of(chat, summary.memory, tools), self.progress.view
-            if last:
-                found = last.matches if matches is None else matches
-                view = replace(view, excerpts=last.excerpts, matches=found)
-            return build(view, self.settings)
+    async def leaves_alone(self, body: Message) -> bool:
+        mode = self.settings.valves.mode
+        if mode == "fit" and not self.progress.view:
+            return not await asyncio.to_thread(would_overflow, body, self.settings)
+        return mode == "off"
 
-        return await asyncio.to_thread(work)
+    async def for_agent(self, body: Message, chat: Chat) -> tuple[Message, Chat]:
+        """Only a new session's first request gets the history."""
+        if not self.session:
+            facts = self.worker.facts
+            self.session = await session_for(chat, self.settings, self.caller, facts)
+        is_later_round = self.progress.view and chat.running.replies
+        if is_later_round or not self.session.is_new:
+            chat = Chat(chat.head, chat.turns[len(chat.finished) :])
+        return body | {"user": self.session.id}, chat
+
+    async def fitted(
+        self,
+        plan: Plan,
+        decision: Decision,
+        get: Callable[[Plan], Awaitable[Decision]],
+        tools: str,
+    ) -> tuple[Decision, View]:
+        """Turns that Fit leaves out are summarized instead. A summary that exists may do,
+        so it is tried before a new one is paid for."""
+        view = await asyncio.to_thread(self.built, plan, tools, decision.summary)
+        for may_call in (False, True) if self.is_summarizing else ():
+            needed = self.turns_to_summarize(view)
+            if needed and not may_call:
+                needed = min(needed, self.supply.reach(plan))
+            if needed > decision.summary.turns:
+                decision = await get(replace(plan, at_least=needed))
+                view = await asyncio.to_thread(
+                    self.built, plan, tools, decision.summary
+                )
+        return decision, view
+
+    def built(self, plan: Plan, tools: str, summary: Summary) -> View:
+        view = View.of(plan.chat, summary.memory, tools)
+        if last := self.progress.view:
+            # Nothing is searched for a question that is only a forecast.
+            matches = last.matches if plan.chat is self.progress.chat else ""
+            view = replace(view, excerpts=last.excerpts, matches=matches)
+        return build(view, self.settings)
 
     def turns_to_summarize(self, view: View) -> int:
         """Those that Fit has left out, if there is room to send their summary."""
@@ -202,10 +222,8 @@ class Reply:
         tools = self.progress.view.tools if self.progress.view else ""
         chat = self.progress.chat
         for plan in await asyncio.to_thread(next_plans, chat, answer, self.settings):
-            summary = await self.supply.prepare(plan)
-            view = await self.built(plan.chat, summary, tools, matches="")
-            if dropped := self.turns_to_summarize(view):
-                await self.supply.prepare(replace(plan, at_least=dropped))
+            decision = await self.supply.prepare(plan)
+            await self.fitted(plan, decision, self.supply.prepare, tools)
 
 
 def log_request(

@@ -47,6 +47,11 @@ class Window(NamedTuple):
     def is_known(self) -> bool:
         return self.source not in (ASSUMED, NOT_LOADED)
 
+    @property
+    def cuts_documents(self) -> bool:
+        """A local server's least window does too, since it truncates without a word."""
+        return self.source != ASSUMED
+
 
 class Served(NamedTuple):
     """What a local server says of a model. 0 is for what it does not say."""

@@ -4,13 +4,13 @@ from ..settings.settings import Settings
 from .documents import excerpt_documents
 from .fit import fit
 from .images import limit_images
+from .lead import write_lead
 from .loop import hold_loop
 from .matches import add_matches
 from .notes import write_notes
 from .retain import retain
 from .trim import trim
 from .view import View
-from .words import write_lead
 
 STEPS = (
     trim,

@@ -6,6 +6,7 @@ from dataclasses import replace
 from ..chat.messages import flat, media_of, text_of
 from ..settings.settings import Settings
 from .history import smaller_histories
+from .lead import write_lead
 from .loop import cut_loop
 from .matches import room_for_matches
 from .newest import last_exchange, newest_messages, shrink_newest
@@ -15,7 +16,6 @@ from .records import MARKER_TOKENS, with_images_within
 from .retain import keeping
 from .room import Room, everything, fits_easily, fixed_messages, room_of
 from .view import Event, View
-from .words import write_lead
 
 LEAD_TOKENS = 60  # the leading record, when it only says that turns are left out
 # Of the room, for the ends of what could never be whole. Later rounds then need no new cut.
@@ -75,7 +75,7 @@ def keep_older_rounds(view: View, room: Room, settings: Settings) -> View:
     limit = room.usual - ruler.size(rest)
     if not room.older or ruler.within(view.rounds[-1].messages, limit - room.older):
         return view
-    return cut_loop(view, limit, settings)
+    return cut_loop(view, limit, settings, is_window=True)
 
 
 CLAIMS = (keep_newest, keep_pinned, keep_history, keep_older_rounds)

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import accumulate, pairwise
 
-from ..chat.messages import text_of, with_text
 from ..settings.settings import Settings
+from .lead import write_lead
 from .notes import write_notes
-from .records import clipped, with_images_within
+from .records import clipped, shortened, with_images_within
 from .view import Event, Exchange, Memory, View
-from .words import SHORT_TOKENS, write_lead
+from .words import SHORT_TOKENS, Bounds
 
 
 def falling(start: int, least: int) -> Iterator[int]:
@@ -22,31 +22,28 @@ def falling(start: int, least: int) -> Iterator[int]:
 def with_questions_within(view: View, longest: int, settings: Settings) -> View:
     """The last question keeps its text, which outranks the rest of the history."""
 
-    def shortened(each: Exchange) -> Exchange:
+    def within(each: Exchange) -> Exchange:
         question = with_images_within(each.question, longest, settings)
         if each is not view.exchanges[-1]:
-            question = with_text(
-                question, clipped(text_of(question), longest, settings)
-            )
+            question = shortened(question, longest, settings)
         return each._replace(question=question)
 
-    exchanges = tuple(map(shortened, view.exchanges))
-    return write_lead(replace(view, exchanges=exchanges), settings, longest)
+    view = replace(view, exchanges=tuple(map(within, view.exchanges)))
+    return write_lead(view, settings, Bounds(longest))
 
 
 def without_outsized_replies(view: View, share: int, settings: Settings) -> View:
     """One reply that would not fit by itself must not take all before it with it."""
+    cap = min(settings.window.tokens // 6, share // 2)
 
-    def shortened(each: Exchange) -> Exchange:
+    def within(each: Exchange) -> Exchange:
         if each is view.exchanges[-1] or settings.ruler.within(each.replies, share):
             return each
-        cap = min(settings.window.tokens // 6, share // 2)
-        replies = [
-            with_text(m, clipped(text_of(m), cap, settings)) for m in each.replies
-        ]
-        return each._replace(replies=replies)
+        return each._replace(
+            replies=[shortened(m, cap, settings) for m in each.replies]
+        )
 
-    return replace(view, exchanges=tuple(map(shortened, view.exchanges)))
+    return replace(view, exchanges=tuple(map(within, view.exchanges)))
 
 
 def cut_points(view: View, share: int, settings: Settings) -> list[int]:
@@ -71,10 +68,8 @@ def smaller_histories(view: View, share: int, settings: Settings) -> Iterator[Vi
     # Old turns. Their questions move to the leading record.
     shown = view
     for gone in cut_points(shown, share, settings):
-        view = replace(
-            shown, start=shown.start + gone, exchanges=shown.exchanges[gone:]
-        )
-        view = write_notes(view, settings)
+        start, exchanges = shown.start + gone, shown.exchanges[gone:]
+        view = write_notes(replace(shown, start=start, exchanges=exchanges), settings)
         yield with_questions_within(view, long, settings)
     for longest in falling(long, SHORT_TOKENS):
         yield (short := with_questions_within(view, longest, settings))
@@ -83,7 +78,7 @@ def smaller_histories(view: View, share: int, settings: Settings) -> Iterator[Vi
     summary = view.summary._replace(text=clipped(text, share // 3, settings))
     view = replace(short, summary=summary, names=())
     for most in falling(share, 0):
-        yield write_lead(view, settings, SHORT_TOKENS, most)
+        yield write_lead(view, settings, Bounds(SHORT_TOKENS, most))
     exchanges = tuple(each._replace(note="") for each in view.exchanges)
     bare = replace(view, summary=Memory(), exchanges=exchanges)
-    yield write_lead(bare, settings, 0, 0).told(Event.NO_ROOM_FOR_SUMMARY)
+    yield write_lead(bare, settings, Bounds(0, 0)).told(Event.NO_ROOM_FOR_SUMMARY)

@@ -33,12 +33,7 @@ def limit_images(view: View, settings: Settings) -> View:
 
     return replace(
         view,
-        exchanges=tuple(
-            each._replace(
-                question=limited(each.question), replies=[*map(limited, each.replies)]
-            )
-            for each in view.exchanges
-        ),
+        exchanges=tuple(each.edited(limited) for each in view.exchanges),
         question=limited(view.question),
         rounds=[round_.edited(limited) for round_ in view.rounds],
     ).told(Event.IMAGES_LEFT_OUT, len(excess))

@@ -15,27 +15,23 @@ def bridged(messages: list[Message]) -> list[Message]:
     """Mistral refuses a user message straight after a result."""
     sound = messages[:1]
     for before, message in pairwise(messages):
-        sound += [NO_REPLY] * (before["role"] == "tool" and is_question(message))
+        if before["role"] == "tool" and is_question(message):
+            sound.append(NO_REPLY)
         sound.append(message)
     return sound
 
 
 def with_reply_room(body: Message, view: View, settings: Settings) -> Message:
     """Many providers refuse a request whose size and output cap pass the window."""
-    cap, window, model = (
-        settings.model.reply_cap,
-        settings.window.tokens,
-        settings.model,
-    )
-    messages = everything(view, settings) if cap else []
-    if not cap or settings.ruler.within(messages, int((window - cap) / model.margin)):
+    if not (cap := settings.model.reply_cap):
         return body
-    by_margin = window - int(settings.ruler.size(messages, window) * model.margin)
-    lowered = min(
-        cap,
-        max(by_margin, (window - settings.lenient_ruler.size(messages, window)) // 2),
-    )
-    if lowered <= 0:
+    window, margin = settings.window.tokens, settings.model.margin
+    messages = everything(view, settings)
+    if settings.ruler.within(messages, int((window - cap) / margin)):
+        return body
+    past_margin = window - int(settings.ruler.size(messages, window) * margin)
+    half_of_rest = (window - settings.lenient_ruler.size(messages, window)) // 2
+    if (lowered := min(cap, max(past_margin, half_of_rest))) <= 0:
         return body
     options = body.get("options") or {}
     if names := [name for name in REPLY_CAPS if name in options]:
@@ -52,12 +48,10 @@ def outgoing(body: Message, view: View, settings: Settings, rewritten: bool) -> 
     if settings.model.is_mistral:
         running = bridged(running)
     # Copies, because the host and later filters edit messages in place.
-    body = body | {
-        "messages": [*view.head, *map(dict, view.past + view.found + running)]
-    }
+    copies = map(dict, view.past + view.found + running)
+    body = body | {"messages": [*view.head, *copies]}
     if settings.window.source == OLLAMA_LOADED:
         # Without it Ollama might load the model again, with a smaller window.
-        body["options"] = (body.get("options") or {}) | {
-            "num_ctx": settings.window.tokens
-        }
+        loaded = {"num_ctx": settings.window.tokens}
+        body["options"] = (body.get("options") or {}) | loaded
     return with_marks(with_reply_room(body, view, settings), view, settings)

@@ -1,7 +1,6 @@
 """Pinned results: those of `keep_tools`, and skills that the model has loaded."""
 
 from collections.abc import Iterable
-from dataclasses import replace
 from functools import cache
 
 from ..chat.calls import Call
@@ -38,17 +37,12 @@ def calls_within(calls: Iterable[Call], tokens: int, settings: Settings) -> list
 def pinned_rounds(view: View) -> tuple[Round, ...]:
     """The pinned calls of finished turns that no shown turn holds."""
     shown = {call for each in view.exchanges for call in each.turn.calls} & view.kept
-    homeless = set(view.pinned) - shown
+    if not (homeless := set(view.pinned) - shown):
+        return ()
     names = {call.name for call in homeless}
-    turns = (
-        [turn for turn in view.finished if turn.may_call(names.__contains__)]
-        if names
-        else []
-    )
+    rounds = flat(t.rounds for t in view.finished if t.may_call(names.__contains__))
     return tuple(
-        replace(round_, opener=round_.opener | {"content": ""}, images=None).only(
-            homeless
-        )
-        for round_ in flat(turn.rounds for turn in turns)
-        if homeless.intersection(round_.calls)
+        Round(round_.opener | {"content": ""}, round_.calls).only(homeless)
+        for round_ in rounds
+        if not homeless.isdisjoint(round_.calls)
     )

@@ -12,6 +12,7 @@ from ..chat.messages import (
     sendable,
     text_of,
     with_content,
+    with_text,
 )
 from ..chat.pictures import DATA_URL
 from ..settings.settings import Settings
@@ -28,6 +29,7 @@ FORGED_TAG = re.compile(
 )
 MARKER_TOKENS = 30
 LEAST_CLIP_TOKENS = 2 * MARKER_TOKENS
+TOLD_IMAGES = 5  # of one message, each with a marker of its own
 
 
 def escaped(text: str, tags: re.Pattern[str] = FORGED_TAG) -> str:
@@ -48,8 +50,10 @@ def quoted(text: str, most: int) -> str:
 
 
 def marker(what: str, original: str, settings: Settings, offset: int = 0) -> str:
-    where = f" ref={ref_of(original)}" + f" offset={offset}" * bool(offset)
-    return f"[{what} left out to fit the context{where * settings.has_recall_tool}]"
+    where = ""
+    if settings.has_recall_tool:
+        where = f" ref={ref_of(original)}" + (f" offset={offset}" if offset else "")
+    return f"[{what} left out to fit the context{where}]"
 
 
 def without_pictures(text: str, settings: Settings) -> str:
@@ -71,6 +75,10 @@ def clipped(text: str, tokens: int, settings: Settings) -> str:
     return f"{head}\n{marker(what, text, settings, len(head))}\n{tail}"
 
 
+def shortened(message: Message, tokens: int, settings: Settings) -> Message:
+    return with_text(message, clipped(text_of(message), tokens, settings))
+
+
 def without_images(
     message: Message, gone: list[Message], settings: Settings
 ) -> Message:
@@ -78,8 +86,9 @@ def without_images(
     if not gone:
         return message
     left = [part for part in media_of(message) if not any(part is g for g in gone)]
-    told = [marker("Image", address_of(part), settings) for part in gone[-5:]]
-    told += [f"[{len(gone) - 5} more images left out]"] * (len(gone) > 5)
+    told = [marker("Image", address_of(part), settings) for part in gone[-TOLD_IMAGES:]]
+    if more := len(gone) - len(told):
+        told.append(f"[{more} more images left out]")
     return framed(with_content(message, text_of(message), left), after=" ".join(told))
 
 

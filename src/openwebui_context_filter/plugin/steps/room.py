@@ -22,6 +22,11 @@ def fixed_messages(view: View, settings: Settings) -> list[Message]:
     return [*view.head, {"content": added}, {"content": view.tools}, view.question]
 
 
+def never_cut(view: View, settings: Settings) -> list[Message]:
+    """Also with the running message that came after a result."""
+    return [*fixed_messages(view, settings), view.last_remark or {}]
+
+
 def everything(view: View, settings: Settings) -> list[Message]:
     return [*fixed_messages(view, settings), *view.past, *view.found, *view.running[1:]]
 
@@ -45,14 +50,13 @@ def rounded(tokens: int) -> int:
 
 def room_of(view: View, settings: Settings) -> Room:
     window, ruler = settings.window.tokens, settings.ruler
-    remark = [view.last_remark] if view.last_remark else []
-    fixed = fixed_messages(view, settings) + remark
+    fixed = never_cut(view, settings)
     usual = max(0, comfortable(settings) - ruler.size(fixed, window))
     usual -= min(settings.headroom, usual * 3 // 4)
     free = max(0, window - settings.lenient_ruler.size(fixed, window))
     crowded = min(max(window // 8, 2000), free - min(free // 8, 1024))
     # A running message that stands among the rounds is measured again with them.
-    own = ruler.size(remark, window)
+    own = ruler.size(fixed[-1:], window) if view.last_remark else 0
     most = max(usual, crowded) + own
     older = ruler.size(flat([round_.messages for round_ in view.rounds[:-1]]), most)
     return Room(rounded(max(usual, crowded // 2)) + own, most, older)

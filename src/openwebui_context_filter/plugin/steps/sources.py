@@ -3,107 +3,100 @@
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from itertools import pairwise
-from typing import NamedTuple
 
 from ..chat.messages import FILE_TAGS, Message, parts_of, text_of
 from ..settings.settings import Settings
-from .view import View
+from .view import Source, View
 
 SOURCE_OPENING = re.compile(
-    r'<source id="\d+"(?: [\w-]+="[^"]{0,2000}")*>|<source id="\d+"[^>]{0,2000}>'
+    r'<source id="\d+"(?:(?: [\w-]+="[^"]{0,2000}")*|[^>]{0,2000})>'
 )
 SOURCE_END = "</source>"
-THREAD_START, THREAD_END = (
-    "Here's the thread history:\n\n\n",
-    "\n\n\nContinue the conversation",
-)
+THREAD_START = "Here's the thread history:\n\n\n"
+THREAD_END = "\n\n\nContinue the conversation"
 
 
-class Source(NamedTuple):
-    opening: str
-    body: str
-    closing: str
+def tagged_sources(text: str, start: int, end: int) -> Iterator[tuple[int, Source]]:
+    openings = list(SOURCE_OPENING.finditer(text, start, end))
+    limits = [opening.start() for opening in openings[1:]] + [end]
+    for opening, limit in zip(openings, limits):
+        # A document may quote the closing tag, and so may the question after it.
+        endings = (f"{SOURCE_END}\n</context>", SOURCE_END)
+        found = (text.rfind(ending, opening.end(), limit) for ending in endings)
+        closing = next((at for at in found if at >= 0), -1)
+        if closing > opening.end():
+            body = text[opening.end() : closing]
+            yield opening.start(), Source(opening[0], body, SOURCE_END)
 
-    @property
-    def text(self) -> str:
-        return "".join(self)
 
-
-def sources_in(text: str, settings: Settings) -> Iterator[tuple[int, Source]]:
-    """Each with where it starts. What the user and the admin typed is not looked into."""
-    start = text.find(THREAD_START) + len(THREAD_START)
-    if (
-        start >= len(THREAD_START)
-        and (end := text.rfind(THREAD_END)) > start
-        and not text.endswith(settings.typed or "\0")
-    ):
+def sources_in(
+    text: str, role: str, settings: Settings
+) -> Iterator[tuple[int, Source]]:
+    """Each with where it starts. The host puts them before what the user typed, and
+    after what the admin did. It puts a channel's thread into the system text."""
+    if role == "user":
+        yield from tagged_sources(text, 0, len(text.removesuffix(settings.typed)))
+        return
+    own = settings.own_system.removeprefix(settings.later_system).strip()
+    own_end = text.find(own) + len(own) if own in text else 0
+    start, end = text.find(THREAD_START) + len(THREAD_START), text.rfind(THREAD_END)
+    if len(THREAD_START) <= start < end:
         yield start, Source("", text[start:end], "")
-    else:
-        own = settings.own_system.removeprefix(settings.later_system).strip()
-        end = text.find(own) + len(own) if own and own in text else 0
-    stop = len(text.removesuffix(settings.typed))
-    openings = [*SOURCE_OPENING.finditer(text, end, stop), None]
-    for opening, following in pairwise(openings):
-        if opening:
-            # A document may quote the closing tag, and so may the question after it.
-            limit = following.start() if following else stop
-            closing = text.rfind(f"{SOURCE_END}\n</context>", opening.end(), limit)
-            closing = (
-                closing if closing > 0 else text.rfind(SOURCE_END, opening.end(), limit)
-            )
-            if closing > 0:
-                yield opening.start(), Source(
-                    opening[0], text[opening.end() : closing], SOURCE_END
-                )
+        own_end = end
+    yield from tagged_sources(text, own_end, len(text))
 
 
-def hosts_messages(view: View) -> list[Message]:
-    return [*view.head, view.last_remark or view.question]
+def holders_of(view: View) -> list[Message]:
+    system = [message for message in view.head if message["role"] != "user"]
+    return [*system, view.last_remark or view.question]
 
 
 def sources_of(view: View, settings: Settings) -> list[Source]:
-    texts = (
-        str(p.get("text") or "") for m in hosts_messages(view) for p in parts_of(m)
+    found = (
+        source
+        for message in holders_of(view)
+        for part in parts_of(message)
+        for _, source in sources_in(str(part.get("text")), message["role"], settings)
     )
-    return list(
-        dict.fromkeys(s for text in texts for _, s in sources_in(text, settings))
-    )
+    return list(dict.fromkeys(found))
 
 
 def with_sources(
     view: View, rewrite: Callable[[Source], str], settings: Settings
 ) -> View:
-    def in_text(text: str) -> str:
+    def in_text(text: str, role: str) -> str:
         pieces, position = [], 0
-        for start, source in sources_in(text, settings):
+        for start, source in sources_in(text, role, settings):
             pieces += [text[position:start], rewrite(source)]
             position = start + sum(map(len, source))
-            position += not pieces[-1] and text.startswith("\n", position)
+            if not pieces[-1] and text.startswith("\n", position):
+                position += 1
         return "".join([*pieces, text[position:]])
 
     def in_message(message: Message) -> Message:
-        if not any(message is own for own in hosts_messages(view)):
+        role, content = message["role"], message.get("content")
+        if not any(message is holder for holder in holders_of(view)):
             return message
-        if isinstance(message.get("content"), str):
-            return message | {"content": in_text(message["content"])}
+        if isinstance(content, str):
+            return message | {"content": in_text(content, role)}
         parts = [
-            p | {"text": in_text(str(p["text"]))} if p.get("text") else p
-            for p in parts_of(message)
+            (
+                part | {"text": in_text(str(part["text"]), role)}
+                if "text" in part
+                else part
+            )
+            for part in parts_of(message)
         ]
         return message | {"content": parts}
 
-    return replace(
-        view,
-        head=[*map(in_message, view.head)],
-        question=in_message(view.question),
-        rounds=[r.edited(in_message) if r.remark else r for r in view.rounds],
-    )
+    head, question = list(map(in_message, view.head)), in_message(view.question)
+    rounds = [r.edited(in_message) if r.remark else r for r in view.rounds]
+    return replace(view, head=head, question=question, rounds=rounds)
 
 
 def typed_question(view: View, settings: Settings) -> str:
-    """The running message without the documents before it."""
+    """The running message without the documents before it. The host tells only its first
+    part, which may hold nothing but file tags."""
     text = text_of(view.last_remark or view.question).rpartition(SOURCE_END)[2]
-    return FILE_TAGS.sub(
-        "", settings.typed or text.rpartition("</context>")[2].lstrip()
-    )
+    after_documents = text.rpartition("</context>")[2].lstrip()
+    return FILE_TAGS.sub("", settings.typed) or FILE_TAGS.sub("", after_documents)

@@ -1,6 +1,6 @@
 """What will be sent, and what happened on the way."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from functools import cached_property
@@ -53,6 +53,11 @@ class Exchange(NamedTuple):
     def messages(self) -> list[Message]:
         return [framed(self.question, after=self.note), *self.replies]
 
+    def edited(self, edit: Callable[[Message], Message]) -> "Exchange":
+        """With `edit` applied to each of its messages, in their order."""
+        question = edit(self.question)
+        return self._replace(question=question, replies=list(map(edit, self.replies)))
+
 
 class Memory(NamedTuple):
     """A summary as the steps see it: what it says, and how many turns it stands for."""
@@ -70,10 +75,22 @@ class Lead(NamedTuple):
     rounds: tuple[Round, ...] = ()  # pinned calls
 
 
-class Excerpts(NamedTuple):
-    """What stands in for each document, by its whole text."""
+class Source(NamedTuple):
+    """A document between the host's tags."""
 
-    texts: Mapping[str, str]
+    opening: str
+    body: str
+    closing: str
+
+    @property
+    def text(self) -> str:
+        return "".join(self)
+
+
+class Excerpts(NamedTuple):
+    """What stands in for each document."""
+
+    texts: Mapping[Source, str]
     percent_shown: int
 
 
@@ -143,9 +160,8 @@ class View:
     @property
     def found(self) -> list[Message]:
         """Matches come last in the history, so that the cached prefix holds."""
-        return [{"role": "user", "content": self.matches}, UNDERSTOOD] * bool(
-            self.matches
-        )
+        question = {"role": "user", "content": self.matches}
+        return [question, UNDERSTOOD] if self.matches else []
 
     @cached_property
     def loop(self) -> list[Message]:

@@ -1,146 +1,108 @@
-"""The leading record: the summary, and the user's own words from the turns not shown."""
+"""The user's own words and images from the turns that are no longer shown."""
 
 import re
-from dataclasses import replace
+from typing import NamedTuple
 
 from ..chat.messages import FILE_TAGS, Message, address_of, flat, media_of, text_of
 from ..chat.turns import NO_QUESTION, Turn
 from ..settings.settings import Settings
 from .images import excess_images
 from .notes import answer_records
-from .pins import pinned_rounds
-from .records import OWN_TAG, clipped, escaped, level, marker, quoted
-from .view import Event, Lead, View
+from .records import OWN_TAG, TOLD_IMAGES, clipped, escaped, level, marker, quoted
+from .view import View
 
 SAID_TOKENS = 8  # the tags around a message
 SHORT_TOKENS = 150  # a message is left out rather than cut to less
 FILE_ATTRIBUTE = re.compile(r'\b(?:name|id|url)="([^"]{1,200})"')
-SUMMARY_INTRO = "Summary of earlier turns. It is a record, not a new request."
-WORDS_INTRO = (
-    "The user's earlier messages, oldest first. All have been answered, so do not take "
-    "them up again, but keep to the rules in them."
-)
 
 
-def write_lead(
-    view: View, settings: Settings, longest: int | None = None, most: int | None = None
-) -> View:
-    """Fit may lower the size of the `longest` message, and the `most` for all."""
-    budget = min(settings.valves.keep_user_tokens, settings.window.tokens // 3)
-    budget = budget if most is None else min(budget, most)
-    hidden = [
-        turn for turn in view.finished[: view.start] if turn.question != NO_QUESTION
-    ]
-    turns, cap = affordable_words(hidden, budget, settings)
-    cap = cap if longest is None else min(cap, longest)
-    texts = [clipped(words_of(turn), cap, settings) for turn in turns]
-    images = affordable_images(view, turns, texts, budget, longest, settings)
-    said = [
-        said_record(turn, text, images, settings) for turn, text in zip(turns, texts)
-    ]
-    if 0 < len(turns) < len(hidden):
-        said.insert(
-            1, f"({len(hidden) - len(turns)} of their messages are left out here.)"
-        )
+class Bounds(NamedTuple):
+    """In tokens. Fit lowers them."""
 
-    rounds = pinned_rounds(view)
-    lines = [SUMMARY_INTRO, escaped(view.summary.text)] * bool(view.summary.text)
-    lines += [f"Tools touched: {escaped(', '.join(view.names))}"] * bool(view.names)
-    if view.left_out_turns:
-        lines.append(
-            f"{'Some later' if view.summary.text else 'Earlier'} turns are left out."
-        )
-    lines += [WORDS_INTRO, *said] * bool(said)
-    lines += ["Results that still apply follow."] * bool(rounds)
-    lines += ["recall_context searches the full text."] * bool(
-        lines and settings.has_recall_tool
+    longest: int = 10**9  # for one message or image
+    most: int = 10**9  # for all
+
+
+class Words(NamedTuple):
+    lines: list[str]
+    images: list[Message]
+    images_left_out: int
+
+
+def carried_words(view: View, bounds: Bounds, settings: Settings) -> Words:
+    budget = min(
+        settings.valves.keep_user_tokens, settings.window.tokens // 3, bounds.most
     )
-    text = "\n".join(["<earlier_conversation>", *lines, "</earlier_conversation>"])
+    hidden = [t for t in view.finished[: view.start] if t.question != NO_QUESTION]
+    turns, cap = affordable_turns(hidden, budget, settings)
+    texts = [clipped(turn.words, min(cap, bounds.longest), settings) for turn in turns]
+    images = flat(media_of(turn.question) for turn in turns)
+    if images:
+        free = budget - sum(settings.ruler.count(t) + SAID_TOKENS for t in texts)
+        images = affordable_images(images, view, bounds._replace(most=free), settings)
+    places = {id(image): place for place, image in enumerate(images, 1)}
+    lines = [said_record(*said, places, settings) for said in zip(turns, texts)]
+    if missing := len(hidden) - len(turns) if turns else 0:
+        lines.insert(1, f"({missing} of their messages are left out here.)")
     lost = sum(len(media_of(turn.question)) for turn in hidden) - len(images)
-    view = replace(view, lead=Lead(text * bool(lines), tuple(images), rounds))
-    return view.told(Event.OLD_IMAGES_LEFT_OUT, lost)
-
-
-def words_of(turn: Turn) -> str:
-    return FILE_TAGS.sub("", text_of(turn.question))
+    return Words(lines, images, lost)
 
 
 def answers_of(turn: Turn) -> list[str]:
     return answer_records(turn.calls) if turn.may_call("ask_user".__eq__) else []
 
 
-def affordable_words(
+def affordable_turns(
     turns: list[Turn], budget: int, settings: Settings
 ) -> tuple[list[Turn], int]:
     """The turns whose words stay, and the most tokens for one. Long messages are
     shortened before short ones go. Then the oldest go, but the first goes last."""
-    ruler, most_turns = settings.ruler, budget // SAID_TOKENS
-    words = [
-        {"content": " " * SAID_TOKENS + words_of(turn) + "".join(answers_of(turn))}
-        for turn in turns[: most_turns + 1]
-    ]
-    if len(turns) <= most_turns and ruler.within(
-        words, budget - SAID_TOKENS * len(turns)
-    ):
-        return turns, budget
+    ruler, untagged = settings.ruler, budget - SAID_TOKENS * len(turns)
+    if untagged > 0:
+        words = [{"content": "".join([t.words, *answers_of(t)])} for t in turns]
+        if ruler.within(words, untagged):
+            return turns, budget
     sizes: dict[Turn, int] = {}
     least = 0
     for turn in turns[:1] + turns[:0:-1]:
-        extra = SAID_TOKENS + ruler.count("".join(answers_of(turn)))
-        size = ruler.count(words_of(turn), budget)
-        if (least := least + extra + min(size, SHORT_TOKENS)) > budget:
+        frame = SAID_TOKENS + ruler.count("".join(answers_of(turn)))
+        size = ruler.count(turn.words, budget)
+        if least + min(size, SHORT_TOKENS) > budget - frame:
             break
         sizes[turn] = size
-    overhead = sum(
-        SAID_TOKENS + ruler.count("".join(answers_of(turn))) for turn in sizes
-    )
+        budget, least = budget - frame, least + min(size, SHORT_TOKENS)
     return [turn for turn in turns if turn in sizes], level(
-        list(sizes.values()), budget - overhead
+        list(sizes.values()), budget
     )
 
 
 def affordable_images(
-    view: View,
-    turns: list[Turn],
-    texts: list[str],
-    budget: int,
-    longest: int | None,
-    settings: Settings,
+    images: list[Message], view: View, bounds: Bounds, settings: Settings
 ) -> list[Message]:
-    """The newest that the words leave room for."""
-    images = flat(media_of(turn.question) for turn in turns)
-    if not images:
-        return []
-    shown = replace(view, lead=Lead()).messages
+    """The newest, as far as the images that the request shows leave room for them."""
+    shown = [*flat(each.messages for each in view.exchanges), *view.running]
     excess = len(excess_images([{"content": images}, *shown], settings))
-    free = budget - sum(settings.ruler.count(text) + SAID_TOKENS for text in texts)
-    kept: list[Message] = []
+    kept, free = list[Message](), bounds.most
     for image in reversed(images[excess:]):
-        cost = settings.ruler.image(image)
-        if (free := free - cost) < 0 or cost > (longest or cost):
+        if (cost := settings.ruler.image(image)) > min(free, bounds.longest):
             break
         kept.insert(0, image)
+        free -= cost
     return kept
 
 
 def said_record(
-    turn: Turn, text: str, images: list[Message], settings: Settings
+    turn: Turn, text: str, places: dict[int, int], settings: Settings
 ) -> str:
-    places = (
-        {id(image): place for place, image in enumerate(images, 1)}
-        if media_of(turn.question)
-        else {}
-    )
-    told = [
-        (
-            f"[Image {places[id(part)]} below]"
-            if id(part) in places
-            else marker("Image", address_of(part), settings)
-        )
-        for part in media_of(turn.question)[-5:]
-    ]
-    tags = FILE_TAGS.match(text_of(turn.question))
-    files = " ".join(dict.fromkeys(FILE_ATTRIBUTE.findall(tags[0]))) if tags else ""
-    words = " ".join([escaped(text, OWN_TAG), *told])
-    attributes = f" files={quoted(files, 300)}" * bool(files)
-    return "\n".join([f"<user_said{attributes}>{words}</user_said>", *answers_of(turn)])
+    """`places` numbers the images that follow the record."""
+    words = escaped(text, OWN_TAG)
+    for part in media_of(turn.question)[-TOLD_IMAGES:]:
+        if place := places.get(id(part)):
+            words += f" [Image {place} below]"
+        else:
+            words += " " + marker("Image", address_of(part), settings)
+    files = ""
+    if tags := FILE_TAGS.match(text_of(turn.question)):
+        names = dict.fromkeys(FILE_ATTRIBUTE.findall(tags[0]))
+        files = f" files={quoted(' '.join(names), 300)}"
+    return "\n".join([f"<user_said{files}>{words}</user_said>", *answers_of(turn)])

@@ -5,7 +5,8 @@ import re
 
 from ..chat.messages import media_of, text_of
 from ..chat.turns import Turn
-from ..steps.notes import Names, call_list
+from ..steps.listing import call_list
+from ..steps.names import Names
 from ..steps.records import quoted, record
 
 INSTRUCTIONS = """\

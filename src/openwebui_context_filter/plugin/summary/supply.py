@@ -11,7 +11,7 @@ from ..report import Fallback, Skip, log_fallback
 from ..routes.route import Route
 from .jobs import Job, Jobs, Order
 from .plan import Decision, Plan
-from .table import Scope, Summary
+from .table import Scope
 
 QUIET_SECONDS = 2.0
 
@@ -56,6 +56,11 @@ class Supply:
             lambda: plan.decide(self.store.on_branch(self.scope, plan.prefixes))
         )
 
+    def reach(self, plan: Plan) -> int:
+        """How many turns the longest summary that exists covers."""
+        known = self.store.on_branch(self.scope, plan.prefixes)
+        return max((s.turns for s in known if not s.progress), default=0)
+
     async def check(self) -> None:
         deleted = self.was_saved and await self.store.has_chat(self.scope) is False
         if ban := Skip("withdrawn") if deleted else await self.ban():
@@ -95,11 +100,11 @@ class Supply:
         log_fallback(late)
         return late
 
-    async def prepare(self, plan: Plan) -> Summary:
+    async def prepare(self, plan: Plan) -> Decision:
         """The same between replies, when nobody is waiting and nobody is told."""
         decision = await self.decided(plan)
         job = await self.started(plan, decision.due) if decision.due else None
         if isinstance(job, Job):
             await asyncio.wait([job.task])
             decision = await self.decided(plan)
-        return decision.summary
+        return decision

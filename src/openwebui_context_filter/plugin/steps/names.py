@@ -1,0 +1,54 @@
+"""The paths and ids that tools touched. A request names each of them once."""
+
+from collections.abc import Iterable, Iterator
+from itertools import chain, filterfalse
+
+from ..chat.turns import Turn
+from ..chat.values import unlabelled
+from .records import quoted
+
+LONGEST_NAME, CARRIED_CHARACTERS = 400, 1800
+NAMED_CALLS, MOST_TARGETS = 60, 8  # of a turn, and of a call
+
+
+class Names:
+    """Those that have been named so far."""
+
+    def __init__(self, values: Iterable[str] = ()) -> None:
+        self.known: set[str] = set()
+        for value in values:
+            self.add(value)
+
+    def add(self, value: str) -> bool:
+        """Whether it is new. A path also names its folders, and the ends of itself."""
+        name = unlabelled(value).removeprefix("./").rstrip("/")
+        if name in self.known:
+            return name.isdigit()  # a ticket and an order may have the same number
+        steps = name.split("/")
+        self.known.update("/".join(steps[at:]) for at in range(len(steps)))
+        self.known.update("/".join(steps[:at]) for at in range(2, len(steps)))
+        return True
+
+
+def names_in(turn: Turn) -> Iterator[str]:
+    """The newest first, and what the model asked for before what it was told."""
+    calls = turn.calls[::-1][:NAMED_CALLS]
+    targets = (t for call in calls for t in call.targets[:MOST_TARGETS])
+    values = (value for call in calls for value in call.values)
+    names = chain((quoted(target, LONGEST_NAME) for target in targets), values)
+    # Away from its call, a number with no label says nothing.
+    return filterfalse(str.isdigit, names)
+
+
+def carried_names(
+    earlier: tuple[str, ...], turns: list[Turn], room: int
+) -> tuple[str, ...]:
+    """What outlasts these turns, in `room` characters, the most recent last."""
+    names, carried = Names(), list[str]()
+    newest_first = chain.from_iterable(map(names_in, reversed(turns)))
+    for value in chain(newest_first, reversed(earlier)):
+        if names.add(value) and value not in carried:
+            if (room := room - len(value) - 2) < 0:
+                break
+            carried.append(value)
+    return tuple(reversed(carried))
