@@ -1,7 +1,7 @@
 """
 title: Context Filter
 description: Keeps long, tool-heavy chats inside the model's window and cheap to run.
-version: 1.0.1
+version: 2.0.0
 license: MIT
 required_open_webui_version: 0.9.1
 """
@@ -2474,7 +2474,7 @@ def newest_writing(costs: Costs, budget: int) -> Costs:
     """More of it would cost more than the look-ups that it saves."""
     taken: Costs = {}
     for call, cost in reversed(costs.items()):
-        most = budget // 4 if taken else budget // 3
+        most = budget // 5 if taken else budget // 3
         if is_authored(call) and sum(taken.values()) + cost <= most:
             taken[call] = cost
     return dict(reversed(taken.items()))
@@ -2547,7 +2547,7 @@ def first_whole_turn(turns: list[Turn], settings: Settings) -> int:
 # ---- steps.names ---------------------------------------------------------------------
 # The paths and ids that tools touched. A request names each of them once.
 
-LONGEST_NAME, CARRIED_CHARACTERS = 400, 1800
+LONGEST_NAME, CARRIED_CHARACTERS = 400, 1300
 NAMED_CALLS, MOST_TARGETS = 60, 8  # of a turn, and of a call
 
 

@@ -54,8 +54,8 @@ async def test_a_small_result_stays_after_and_beside_large_ones(make):
 async def test_of_much_work_the_models_newest_writing_stays(make):
     reads = [used(source_code(n * 3000, 3000), path=f"{n}.py") for n in range(6)]
     failed = [edit(9)[0], result("e9", "Error: no such file")]
-    history = turn(edit(1, 200), *reads, edit(2, 200), edit(3), failed) + turn(*reads)
-    assert calls_in(await sent_by(make(), history)) == calls_in(edit(2, 200) + edit(3))
+    history = turn(edit(1, 150), *reads, edit(2, 150), edit(3), failed) + turn(*reads)
+    assert calls_in(await sent_by(make(), history)) == calls_in(edit(2, 150) + edit(3))
 
 
 @pytest.mark.parametrize("size", [200, 1500, 30_000])

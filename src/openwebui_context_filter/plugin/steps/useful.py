@@ -75,7 +75,7 @@ def newest_writing(costs: Costs, budget: int) -> Costs:
     """More of it would cost more than the look-ups that it saves."""
     taken: Costs = {}
     for call, cost in reversed(costs.items()):
-        most = budget // 4 if taken else budget // 3
+        most = budget // 5 if taken else budget // 3
         if is_authored(call) and sum(taken.values()) + cost <= most:
             taken[call] = cost
     return dict(reversed(taken.items()))
