@@ -166,15 +166,20 @@ def test_a_workspace_model_on_ollama_summarizes_with_its_options(host, gateway):
 def test_a_model_that_cannot_be_called_is_skipped_with_its_reason(host, gateway):
     connect(host, enable=False)
     cases = [
-        ({"summary_model": "nope"}, "model_unknown"),
-        ({"summary_model": "other.summarizer"}, "model_unknown"),
+        ({"summary_model": "nope"}, "model_unknown", "not in the model list"),
+        (
+            {"summary_model": "other.summarizer"},
+            "model_unknown",
+            "not in the model list",
+        ),
     ]
     for own in (f"{host.url}/api", f"http://LocalHost:{host.port}/openai/"):
-        cases.append(({"summary_model": "chat", "summary_base_url": own}, "own_api"))
-    for valves, reason in cases:
+        valves = {"summary_model": "chat", "summary_base_url": own}
+        cases.append((valves, "own_api", "no new summary"))
+    for valves, reason, told in cases:
         host.set_valves(**valves)
         before = host.new_log().count(f"cache_skip | reason={reason}")
-        assert "no new summary" in due(host)[0].statuses()[-1].lower()
+        assert told in due(host)[0].statuses()[-1].lower()
         assert host.new_log().count(f"cache_skip | reason={reason}") > before
     assert not gateway.summaries
 

@@ -158,7 +158,8 @@ def test_litellm_passes_the_marks_and_its_overflow_and_window_are_understood(gat
 @pytest.mark.on("0.11.4", NEWEST)
 def test_a_terminal_reads_edits_and_runs_a_huge_file_in_a_32k_window(host, gateway):
     lines = [f"value_{n} = {n} * 3  # one of many" for n in range(19_998)]
-    source = "\n".join([*lines, "LIMIT = 10", "print('limit is', LIMIT * 2)", ""])
+    # One string, because the terminal reports each write as a piece of its own.
+    source = "\n".join([*lines, "LIMIT = 10", "print(f'limit is {LIMIT * 2}')", ""])
     change = [{"target": "LIMIT = 10", "replacement": "LIMIT = 21"}]
     calls = [
         call("read_file", {"path": "big.py"}, "read"),
