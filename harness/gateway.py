@@ -71,7 +71,9 @@ class Request:
     def is_for_summary(self):
         """By its model's name or, where a chat model summarizes, by its material."""
         named = re.search("summarizer|haiku", self.body["model"])
-        return bool(named) or "</transcript>" in written(self.messages[-1])
+        last = self.messages[-1]
+        is_material = last["role"] == "user" and "</transcript>" in written(last)
+        return bool(named) or is_material
 
 
 class Pause:
