@@ -332,6 +332,7 @@ def pixels_of(url: str) -> int:
 MESSAGE_TOKENS, CALL_TOKENS = 4, 12
 LEAST_IMAGE_TOKENS, USUAL_IMAGE_TOKENS = 300, 1600
 SLICE = 2000  # tiktoken 0.12 is quadratic in the length of one unbroken word
+PIECE = 8 * SLICE  # what is counted and remembered at once
 READ_AT_ONCE = 32  # messages
 SPOT, LEAST_SPOTS, MOST_SPOTS = 64, 3, 24
 DIGIT_GROUP = re.compile(r"[0-9]{2,3}")
@@ -398,8 +399,9 @@ class Vocabulary:
         encoding = self.encoding
         key = hash(piece) + (encoding is None)
         if not (found := self.counts.get(key)):
-            plain = (
-                len(encoding.encode_ordinary(piece)) if encoding else estimate(piece)
+            plain = sum(
+                len(encoding.encode_ordinary(part)) if encoding else estimate(part)
+                for part in (piece[n : n + SLICE] for n in range(0, len(piece), SLICE))
             )
             groups = DIGIT_GROUP.findall(piece)
             found = self.counts[key] = plain, plain + len("".join(groups)) - len(groups)
@@ -435,8 +437,8 @@ class Ruler:
     def count(self, text: str, limit: float = math.inf) -> int:
         """Stops counting once past `limit`."""
         total = 0
-        for start in range(0, len(text), SLICE):
-            total += VOCABULARY.tokens(text[start : start + SLICE])[self.splits_digits]
+        for start in range(0, len(text), PIECE):
+            total += VOCABULARY.tokens(text[start : start + PIECE])[self.splits_digits]
             if total > limit:
                 break
         return total
@@ -2267,6 +2269,7 @@ FORGED_TAG = re.compile(
     r"|\[(?=/?(?-i:INST|SYSTEM_PROMPT|AVAILABLE_TOOLS|TOOL_[A-Z]+|THINK|ARGS|gMASK)\]|\|\w+\|\])",
     re.IGNORECASE,
 )
+NEEDS_NO_QUOTES = re.compile(r"[\w./…:@#=?&%~*+-]+")
 MARKER_TOKENS = 30
 LEAST_CLIP_TOKENS = 2 * MARKER_TOKENS
 TOLD_IMAGES = 5  # of one message, each with a marker of its own
@@ -2284,7 +2287,7 @@ def quoted(text: str, most: int) -> str:
     """One short line that cannot be taken for markup or for the user's own words."""
     if len(text) > most:
         text = text[:most] + "…"
-    if re.fullmatch(r"[\w./…:@#=?&%~*+-]+", text):
+    if NEEDS_NO_QUOTES.fullmatch(text):
         return text
     return json.dumps(sendable(text), ensure_ascii=False).replace("<", "&lt;")
 
@@ -2564,9 +2567,12 @@ class Names:
         name = unlabelled(value).removeprefix("./").rstrip("/")
         if name in self.known:
             return name.isdigit()  # a ticket and an order may have the same number
-        steps = name.split("/")
-        self.known.update("/".join(steps[at:]) for at in range(len(steps)))
-        self.known.update("/".join(steps[:at]) for at in range(2, len(steps)))
+        end = folder = name
+        while end:
+            self.known.add(end)
+            end = end.partition("/")[2]
+        while "/" in (folder := folder.rpartition("/")[0]):
+            self.known.add(folder)
         return True
 
 
@@ -3990,6 +3996,7 @@ class Archive:
 
 SEARCH_TOKENS, HEADER_TOKENS = 2000, 30
 EXCERPT_CHARACTERS, NEAR_CHARACTERS = 900, 150
+ALIKE = 0.9  # the share of two texts' words that both have
 MOST_COMPARED = 300  # matches that are checked against the request and each other
 
 
@@ -4030,15 +4037,21 @@ def centred(chunk: Chunk, query: str) -> Chunk:
     return Chunk(chunk.item, line_start or start, max(line_end, end))
 
 
+def are_alike(words: set[str], other: set[str]) -> bool:
+    fewer, more = sorted((len(words), len(other)))
+    if fewer <= ALIKE * more:
+        return False
+    common = len(words & other)
+    return common > ALIKE * (fewer + more - common)
+
+
 def news(chunks: list[Chunk], order: list[int], shown: str) -> Iterator[int]:
     """Leaves out what the model has already, and what nearly repeats a better match."""
     better: list[set[str]] = []
     for position in order[:MOST_COMPARED]:
         text = chunks[position].text
         words = set(text.split())
-        repeats = (
-            len(words & other) > 0.9 * len(words | other) for other in better[:40]
-        )
+        repeats = (are_alike(words, other) for other in better[:40])
         if text not in shown and not any(repeats):
             better.append(words)
             yield position

@@ -28,6 +28,7 @@ from .pictures import pixels_of
 MESSAGE_TOKENS, CALL_TOKENS = 4, 12
 LEAST_IMAGE_TOKENS, USUAL_IMAGE_TOKENS = 300, 1600
 SLICE = 2000  # tiktoken 0.12 is quadratic in the length of one unbroken word
+PIECE = 8 * SLICE  # what is counted and remembered at once
 READ_AT_ONCE = 32  # messages
 SPOT, LEAST_SPOTS, MOST_SPOTS = 64, 3, 24
 DIGIT_GROUP = re.compile(r"[0-9]{2,3}")
@@ -94,8 +95,9 @@ class Vocabulary:
         encoding = self.encoding
         key = hash(piece) + (encoding is None)
         if not (found := self.counts.get(key)):
-            plain = (
-                len(encoding.encode_ordinary(piece)) if encoding else estimate(piece)
+            plain = sum(
+                len(encoding.encode_ordinary(part)) if encoding else estimate(part)
+                for part in (piece[n : n + SLICE] for n in range(0, len(piece), SLICE))
             )
             groups = DIGIT_GROUP.findall(piece)
             found = self.counts[key] = plain, plain + len("".join(groups)) - len(groups)
@@ -131,8 +133,8 @@ class Ruler:
     def count(self, text: str, limit: float = math.inf) -> int:
         """Stops counting once past `limit`."""
         total = 0
-        for start in range(0, len(text), SLICE):
-            total += VOCABULARY.tokens(text[start : start + SLICE])[self.splits_digits]
+        for start in range(0, len(text), PIECE):
+            total += VOCABULARY.tokens(text[start : start + PIECE])[self.splits_digits]
             if total > limit:
                 break
         return total

@@ -12,6 +12,7 @@ from .index import MOST_HITS, Index, keywords, ranked
 
 SEARCH_TOKENS, HEADER_TOKENS = 2000, 30
 EXCERPT_CHARACTERS, NEAR_CHARACTERS = 900, 150
+ALIKE = 0.9  # the share of two texts' words that both have
 MOST_COMPARED = 300  # matches that are checked against the request and each other
 
 
@@ -52,15 +53,21 @@ def centred(chunk: Chunk, query: str) -> Chunk:
     return Chunk(chunk.item, line_start or start, max(line_end, end))
 
 
+def are_alike(words: set[str], other: set[str]) -> bool:
+    fewer, more = sorted((len(words), len(other)))
+    if fewer <= ALIKE * more:
+        return False
+    common = len(words & other)
+    return common > ALIKE * (fewer + more - common)
+
+
 def news(chunks: list[Chunk], order: list[int], shown: str) -> Iterator[int]:
     """Leaves out what the model has already, and what nearly repeats a better match."""
     better: list[set[str]] = []
     for position in order[:MOST_COMPARED]:
         text = chunks[position].text
         words = set(text.split())
-        repeats = (
-            len(words & other) > 0.9 * len(words | other) for other in better[:40]
-        )
+        repeats = (are_alike(words, other) for other in better[:40])
         if text not in shown and not any(repeats):
             better.append(words)
             yield position

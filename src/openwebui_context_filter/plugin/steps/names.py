@@ -24,9 +24,12 @@ class Names:
         name = unlabelled(value).removeprefix("./").rstrip("/")
         if name in self.known:
             return name.isdigit()  # a ticket and an order may have the same number
-        steps = name.split("/")
-        self.known.update("/".join(steps[at:]) for at in range(len(steps)))
-        self.known.update("/".join(steps[:at]) for at in range(2, len(steps)))
+        end = folder = name
+        while end:
+            self.known.add(end)
+            end = end.partition("/")[2]
+        while "/" in (folder := folder.rpartition("/")[0]):
+            self.known.add(folder)
         return True
 
 

@@ -27,6 +27,7 @@ FORGED_TAG = re.compile(
     r"|\[(?=/?(?-i:INST|SYSTEM_PROMPT|AVAILABLE_TOOLS|TOOL_[A-Z]+|THINK|ARGS|gMASK)\]|\|\w+\|\])",
     re.IGNORECASE,
 )
+NEEDS_NO_QUOTES = re.compile(r"[\w./…:@#=?&%~*+-]+")
 MARKER_TOKENS = 30
 LEAST_CLIP_TOKENS = 2 * MARKER_TOKENS
 TOLD_IMAGES = 5  # of one message, each with a marker of its own
@@ -44,7 +45,7 @@ def quoted(text: str, most: int) -> str:
     """One short line that cannot be taken for markup or for the user's own words."""
     if len(text) > most:
         text = text[:most] + "…"
-    if re.fullmatch(r"[\w./…:@#=?&%~*+-]+", text):
+    if NEEDS_NO_QUOTES.fullmatch(text):
         return text
     return json.dumps(sendable(text), ensure_ascii=False).replace("<", "&lt;")
 
