@@ -97,7 +97,7 @@ class Plot:
         width = LETTER_WIDTH * len(words)
         corners = [
             (left, top, left + width, top + LINE_HEIGHT)
-            for top in (y - RADIUS - LINE_HEIGHT, y + RADIUS)
+            for top in (y - RADIUS - LINE_HEIGHT, y + RADIUS, y + LINE_HEIGHT + RADIUS)
             for left in (x + RADIUS + 2, x - RADIUS - 2 - width)
         ]
 
