@@ -9,7 +9,7 @@ from typing import NamedTuple
 from harness.gateway import Gateway, Request
 from harness.openwebui import NEWEST, Chat, Host
 from harness.plugin import load
-from harness.workloads import Workload
+from harness.workloads import Workload, call
 
 DOCUMENT_WINDOW = 16_000
 DOCUMENT_VALVES = {"context_window": DOCUMENT_WINDOW}
@@ -71,12 +71,16 @@ def row(measure, version, questions, shown):
     }
 
 
-async def filtered(module, valves, messages, metadata):
-    """The text of the request that the filter makes of these messages."""
+def configured(module, valves):
     subject = module.Filter()
     subject.valves = subject.Valves(**valves)
+    return subject
+
+
+async def filtered(subject, messages, metadata):
+    """The request that the filter makes of these messages."""
     body = {"model": "chat", "stream": True, "messages": messages}
-    return Request("", {}, await subject.request(body, __metadata__=metadata)).text
+    return Request("", {}, await subject.request(body, __metadata__=metadata))
 
 
 async def measure_quickly(questions, document):
@@ -88,18 +92,26 @@ async def measure_quickly(questions, document):
         source = f'<source id="1" name="talks.txt">{document}</source>'
         text = f"<context>\n{source}\n</context>\n{question.text}"
         messages = [{"role": "user", "content": text}]
-        return await filtered(module, DOCUMENT_VALVES, messages, {})
+        return (await filtered(configured(module, DOCUMENT_VALVES), messages, {})).text
 
     async def in_chat(question):
-        return await filtered(module, CHAT_VALVES, question.messages, {})
+        return (
+            await filtered(configured(module, CHAT_VALVES), question.messages, {})
+        ).text
 
     async def searched(question, **valves):
         """The request, and the tool's answer."""
-        metadata = {"chat_id": "c", "message_id": "m"}
-        valves |= CHAT_VALVES | {"recall": "always"}
-        request = await filtered(module, valves, question.messages, metadata)
-        search = metadata["tools"]["recall_context"]["callable"]
-        return request, await search(query=question.text)
+        metadata, asked = {"chat_id": "c", "message_id": "m"}, {"query": question.text}
+        subject = configured(module, valves | CHAT_VALVES | {"recall": "always"})
+        first = await filtered(subject, question.messages, metadata)
+        receipt = await metadata["tools"]["recall_context"]["callable"](**asked)
+        made = call("recall_context", asked)
+        loop = [
+            {"role": "assistant", "content": "", "tool_calls": [made]},
+            {"role": "tool", "tool_call_id": made["id"], "content": receipt},
+        ]
+        second = await filtered(subject, first.messages + loop, metadata)
+        return first.text, second.messages[-1]["content"]
 
     async def in_answer_or_request(question):
         return "\n".join(await searched(question))

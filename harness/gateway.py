@@ -5,7 +5,7 @@ import json
 import re
 import threading
 import time
-from collections import deque
+from collections import Counter, deque
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -195,10 +195,15 @@ class Gateway:
         self.server.server_close()
 
     def summary(self, request):
-        """A quarter as long as its material, and 600 tokens at most."""
+        """A quarter as long as its material, 600 tokens at most, with its most used words."""
         marks = sorted(set(MARK.findall(request.text)))
-        filler = max(0, min(600, request.tokens // 4) - 5 * len(marks))
-        text = f"SUMMARY-{len(self.summaries)} {' '.join(marks)}{' note' * filler}"
+        material = written(request.messages[-1]).partition("</transcript>")[0]
+        used = Counter(re.findall(r"(?<![\w<])[^\W\d_]{4,}\b", material)).most_common(
+            12
+        )
+        words = [*marks, *(word for word, _ in used if word != "MARK")]
+        filler = max(0, min(600, request.tokens // 4) - 4 * len(marks) - len(words))
+        text = f"SUMMARY-{len(self.summaries)} {' '.join(words)}{' note' * filler}"
         request.billed += tokens(text)
         self.busy.append(request)
         time.sleep(self.summarizer_seconds)

@@ -160,7 +160,7 @@ class Ollama(Family):
 
     MODEL, TRAINED, SERVED = "smollm2:135m", 8192, 4096
 
-    def __init__(self):
+    def __init__(self, served=SERVED):
         super().__init__()
         self.http = httpx.Client(base_url=self.url, timeout=300, trust_env=False)
         program, recipe = installs.ollama(), self.folder / "Modelfile"
@@ -169,6 +169,7 @@ class Ollama(Family):
             "HOME": str(self.folder),
             "OLLAMA_HOST": f"127.0.0.1:{self.port}",
             "OLLAMA_NO_CLOUD": "1",
+            "OLLAMA_CONTEXT_LENGTH": str(served),
             "OLLAMA_DEBUG": "1",  # or it would not log that it has dropped messages
         }
         self.launch([program, "serve"], env)

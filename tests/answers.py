@@ -9,7 +9,7 @@ import threading
 from harness.gateway import Raw, completion, stream
 from harness.provider import said
 
-GOOD = "The user chose PostgreSQL."
+GOOD = "Goal: a database.\nDecisions: the user chose PostgreSQL."
 
 
 def summary_in(messages):
@@ -275,6 +275,8 @@ USELESS = {
     "tool call": (ok("Sure", tool_calls=[{"id": "a"}]), "tool_syntax"),
     "tool tags": (ok('<tool_call>{"name": "f"}</tool_call>'), "tool_syntax"),
     "tool json": (ok('```json\n{"name": "f", "arguments": {}}\n```'), "tool_syntax"),
-    "refusal": (ok("I'm sorry, but I can't help with that."), "refused"),
-    "endless": (ok("word " * 20_000), "too_long"),
+    "refusal": (ok("I'm sorry, but I can't help with that."), "unrelated"),
+    "declined": (ok(None, refusal="No."), "refused"),
+    "403": (error("Forbidden", 403), "key_refused"),
+    "endless": (ok(GOOD + " word" * 20_000), "too_long"),
 }

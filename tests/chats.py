@@ -7,7 +7,7 @@ import json
 import re
 from pathlib import Path
 
-from harness.provider import refusal, said, written
+from harness.provider import parts, refusal, said, written
 from harness.workloads import call
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -124,7 +124,9 @@ class Session:
             "messages": messages,
         } | body
         extra = {"__event_emitter__": self.emit, "__model__": self.model}
-        self.body = await self.subject.request(body, **self.who, **extra)
+        self.came, self.body = body, await self.subject.request(
+            body, **self.who, **extra
+        )
         assert refusal(self.body["messages"]) is None
         return self.body["messages"]
 
@@ -132,8 +134,22 @@ class Session:
         await self.subject.outlet({"messages": [reply(answer)]}, **self.who)
         await settled(self.subject)
 
-    async def recall(self, **arguments):
+    async def receipt(self, **arguments):
+        """What the host saves of a look-up."""
         return await self.metadata["tools"]["recall_context"]["callable"](**arguments)
+
+    async def recall(self, **arguments):
+        """What the model is sent of it in the next round: a text, or an image's address.
+        The reply then goes on as if that round had not been."""
+        receipt, came, body = await self.receipt(**arguments), self.came, self.body
+        loop = used(receipt, "recall_context", key="look", **arguments)
+        last = (await self.request(**came | {"messages": came["messages"] + loop}))[-1]
+        await self.request(**came)
+        self.body = body
+        images = [
+            part["image_url"]["url"] for part in parts(last) if "image_url" in part
+        ]
+        return images[-1] if images else said(last)
 
     async def read(self, ref):
         """Every page of a ref, joined."""

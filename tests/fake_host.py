@@ -65,6 +65,22 @@ def replayed(messages):
     return copy.deepcopy([message for output in outputs for message in output])
 
 
+def log_failure(error):
+    logging.getLogger("open_webui.main").error(
+        "Error processing chat payload: %s", error
+    )
+
+
+def process_filter_function(error):
+    """Named as the host's is, which logs what a later filter raises."""
+    try:
+        raise ValueError(error)
+    except ValueError:
+        logging.getLogger("open_webui.utils.filter").exception(
+            "Error in request filter"
+        )
+
+
 def awaitable(function):
     async def call(*arguments):
         return function(*arguments)
@@ -193,6 +209,7 @@ class FakeHost:
         functions = table(
             get_function_by_id=lambda _: SimpleNamespace(is_active=self.is_active),
             get_function_valves_by_id=lambda _: self.valves,
+            update_function_valves_by_id=lambda _, new: setattr(self, "valves", new),
             get_user_valves_by_id_and_user_id=lambda *_: {},
         )
         modules = {
@@ -302,13 +319,15 @@ class FakeHost:
         await settled(seen.worker)
         return seen
 
-    async def api(self, messages, sender=USER, answer="Done.", chat_id="", **options):
+    async def api(
+        self, messages, sender=USER, answer="Done.", chat_id="", error=None, **options
+    ):
         """A caller who sends the history, and has no saved chat."""
         has_outlet = self.numbers >= (0, 10)
         started = self.start(
             copy.deepcopy(messages),
             {"chat_id": chat_id},
-            lambda: has_outlet and reply(answer),
+            lambda: log_failure(error) if error else has_outlet and reply(answer),
             sender,
             **options,
         )
@@ -364,7 +383,9 @@ class SavedChat:
         del self.host.chats[self.id]
         self.host.db.execute("DELETE FROM chat WHERE id = ?", [self.id])
 
-    def start(self, answer="Done.", error=None, logged=True, **options):
+    def start(
+        self, answer="Done.", error=None, logged=True, by_filter=False, **options
+    ):
         """Begins a reply to the current message. An error that is not `logged` is one of a
         later round, or one that the user wrote into the chat."""
         history, question = replayed(self.path), self.path[-1]
@@ -380,9 +401,10 @@ class SavedChat:
         def finish():
             if error:
                 saved["error"] = {"content": error}
+                if by_filter:
+                    process_filter_function(error)
                 if logged:
-                    log = logging.getLogger("open_webui.main")
-                    log.error("Error processing chat payload: %s", error)
+                    log_failure(error)
                 return None
             loop = itertools.chain(*options.get("rounds", ()))
             saved.update(content=answer, output=[*loop, reply(answer)])

@@ -156,3 +156,17 @@ async def test_a_session_id_differs_by_user_and_chat_and_cannot_be_worked_out(
             ids.add((await chat.ask(user="chosen by the caller")).body["user"])
     assert len(ids) == 6
     assert min(map(len, ids)) >= 32
+
+
+@pytest.mark.parametrize(("hours", "sessions"), [(2, 1), (9, 2), (31 * 24, 2)])
+async def test_a_long_pause_begins_a_seeded_session(runtime, clock, hours, sessions):
+    clock.skip(hours * 3600)
+    assert await runtime.ask(3) == "Q1 A1 Q2 A2 Q3 A3"
+    assert len(runtime.sessions) == sessions
+
+
+async def test_an_error_begins_a_seeded_session(runtime):
+    failed = await runtime.chat.ask("Q3", error="Session is archived")
+    seen = await runtime.chat.ask("Q4")
+    assert seen.body["user"] != failed.body["user"]
+    assert re.findall(r"Q\d", text(seen.messages)) == ["Q1", "Q2", "Q3", "Q4"]

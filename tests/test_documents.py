@@ -81,7 +81,9 @@ async def test_the_rest_is_read_and_searched_through_recall(make):
     sent = await session.request([asking("hi", body)])
     assert FACT not in text(sent)
     assert FACT in await session.recall(query="spare key")
-    assert await session.read(refs(sent)[0]) == body
+    page = (await session.recall(ref=refs(sent)[0])).partition("\n")[2]
+    assert len(page) > 4000
+    assert body.startswith(page)
 
 
 @pytest.mark.parametrize("question", ["Summarize this.", "总结一下这个文档", "hi"])
@@ -216,6 +218,6 @@ async def test_matches_are_bounded_and_absent_where_there_is_a_tool_or_recall_is
         for m in (user("q"), reply(f"{'zebra' * (n % 3 == 0)} {rng.random()} " * 20))
     ]
     came = [*history, user("Which zebra?")]
-    assert 1000 < tokens((await inlet(make(), came, "gpt"))[-3]["content"]) <= 1500
+    assert 1000 < tokens((await inlet(make(), came, "gpt"))[-3]["content"]) <= 1700
     assert "earlier_passages" not in text(await inlet(make(recall="never"), came))
     assert "earlier_passages" not in text(await Session(make()).request(came))

@@ -63,7 +63,7 @@ async def test_a_tokenizer_that_is_better_at_russian_is_not_taken_for_truncation
 async def test_a_count_at_a_windows_size_is_tried_with_less_and_shrinks_no_other_chat(
     summarizing, gateway
 ):
-    gateway.faults.append(Raw(200, completion("doubtful", prompt_tokens=2048)))
+    gateway.faults.append(Raw(200, completion(f"{GOOD} doubtful", prompt_tokens=2048)))
     subject, came = summarizing(), [*talk(11, 350), user()]
     sent = await inlet(subject, came)
     assert (covered(sent), "doubtful" in text(sent)) == (list(range(11)), False)
@@ -143,10 +143,11 @@ async def test_a_good_summary_is_taken_out_of_its_wrapping(summarizing, gateway,
         "They strip <think>x</think> tags.",
         "It ends at `</think>`.",
         "The </think> tag leaked.",
+        "</think>\nis what the template left behind.",
     ],
 )
 async def test_a_summary_that_quotes_think_tags_stays_whole(summarizing, gateway, said):
-    gateway.faults.append(ok(said))
+    gateway.faults.append(ok(said := f"{GOOD}\n{said}"))
     assert summary_in(await inlet(summarizing(), DUE)) == said
 
 

@@ -61,37 +61,69 @@ FRAGMENTS = [
     'Looking it up.[TOOL_CALLS]read{"path": "a"}',
     "好的。<｜tool▁calls▁begin｜>",
 ]
-SUMMARIES = [
-    "Backups moved.",
+NOT_SUMMARIES = [
+    "Your credit balance is too low to access the API. Please go to Plans & Billing.",
+    "[No content generated]",
+    "No API key configured",
+    "Tyvärr kan jag inte hjälpa till med den här förfrågan.",
+    "Saldo insuficiente. Recarregue a sua conta para continuar.",
+    "Upstream: closed\nStatus: 502\nRequest: 7f3a9c\nRegion: eu-west",
+    "余额不足或无可用资源包，请充值。",
+    "Sure! Please provide the transcript that you want summarized.",
+]
+# What a chat was about, and a plain summary of it.
+PLAIN = [
+    ("Move Friday's backup to 02:00. The backups are moved.", "Backups moved."),
+    (
+        "Plan a weekend in Lisbon. Alfama has quiet hotels near the tram.",
+        "The user asked for help with a trip to Lisbon and was shown hotels in Alfama.",
+    ),
+    (
+        "The login page shows error 500. An index on sessions was missing.",
+        "Error 500 on the login page came from a missing index.",
+    ),
+    (
+        "The bot answered customers: Sorry, I can't help. Its prompt was too strict.",
+        "Sorry, I can't help was what the bot told customers; its prompt was strict.",
+    ),
+    (
+        "The logger prints <function handler at 0x7f3a> for the callback.",
+        "The logger printed the callback as <function handler at 0x7f3a>",
+    ),
+    (
+        "The template leaks a closing tag </think> into replies.",
+        "The template leaked </think> into replies.",
+    ),
+    ("请把周五的备份改到凌晨两点。", "用户要求把备份改到周五凌晨两点，助手已完成。"),
+    (
+        "Почему прокси отдаёт ошибку 502? Я перезапустил прокси.",
+        "Пользователю мешала ошибка 502; ассистент перезапустил прокси.",
+    ),
+    ("バックアップを金曜日に変更して。", "ユーザーはバックアップを金曜日に変更した。"),
+    ("백업을 금요일로 옮겨 주세요.", "사용자가 백업을 금요일로 옮겨 달라고 했다."),
+]
+# These share no word with their chat.
+IN_FORM = [
     EARLIER,
     "## Goal\nFix error 500.\n\n## Open\n- Nothing.",
-    "The user hit error 429 and the assistant added a back-off.",
-    "User reported an error: the login page was blank. The assistant fixed it.",
-    "Fixed TypeError: the total was undefined for an empty cart.",
-    "Error 500 on the login page came from a missing index.",
-    "Error codes were renamed to match the specification.",
-    "An error occurred in the nightly import; the user had it run again.",
-    "404 pages now redirect home",
-    "HTTP 503 answers came from the proxy, which was restarted.",
-    "Apologies were drafted for three customers.",
-    '"I can\'t log in" was the complaint; a reset solved it.',
-    "The assistant said: sorry, I can't help with that. The user asked again.",
-    "The model wrote `<tool_call>{}` as text, so the template was changed.",
-    "Findings: <function> elements are parsed twice.",
-    "用户要求把备份改到周五凌晨两点，助手已完成。",
-    "用户遇到错误：连接超时。助手修改了配置。",
-    "Пользователю мешала ошибка 502; ассистент перезапустил прокси.",
-    "ユーザーはバックアップを金曜日に変更した。",
+    '**Goal:** a tool.\n**Findings:** its schema is\n{"name": "f", "parameters": {}}',
+    "Goal: a parser.\nFindings: it must drop\n</think>\nand <tool_call>{} as well.",
+    "目标：迁移计费服务。\n决定：使用逻辑复制。\n待办：确认切换时间。",
 ]
+TRIP = (
+    "Lisbon is at its best in May. The old quarter, Alfama, has quiet guesthouses from 90 "
+    "euros a night, and tram 28 climbs past the castle. Book Sintra's palaces ahead, since "
+    "the queues are long, and keep an evening free for fado. You can pay by card anywhere."
+)
 
 
 @pytest.fixture
 def first_summary(cf, summarizing, gateway, monkeypatch):
     monkeypatch.setattr(cf, "MOST_RETRIES", 0)
 
-    async def first_summary(answer):
+    async def first_summary(answer, said=TRIP):
         gateway.faults.extend([answer] * 12)
-        sent = await inlet(summarizing(), [*talk(11), user()])
+        sent = await inlet(summarizing(), [user(), reply(said), *talk(10), user()])
         assert gateway.summaries
         return summary_in(sent)
 
@@ -115,14 +147,50 @@ def opening(text):
     return text[:30]
 
 
-@pytest.mark.parametrize("said", REFUSALS + ERRORS + FRAGMENTS, ids=opening)
+@pytest.mark.parametrize(
+    "said", REFUSALS + ERRORS + FRAGMENTS + NOT_SUMMARIES, ids=opening
+)
 async def test_a_refusal_an_error_or_a_fragment_is_discarded(first_summary, said):
     assert await first_summary(ok(said)) == ""
 
 
-@pytest.mark.parametrize("said", SUMMARIES, ids=opening)
-async def test_a_summary_is_kept_whatever_it_talks_about(first_summary, said):
-    assert (await first_summary(ok(said))).replace("&lt;", "<") == said
+@pytest.mark.parametrize(("said", "summary"), PLAIN, ids=opening)
+async def test_a_plain_summary_that_draws_on_its_chat_is_kept_whole(
+    first_summary, said, summary
+):
+    assert (await first_summary(ok(summary), said)).replace("&lt;", "<") == summary
+
+
+@pytest.mark.parametrize("summary", IN_FORM, ids=opening)
+async def test_a_summary_in_the_asked_form_is_kept_whole(first_summary, summary):
+    assert (await first_summary(ok(summary))).replace("&lt;", "<") == summary
+
+
+@pytest.mark.parametrize(
+    "block",
+    [
+        '<details type="reasoning" done="true">\n<summary>Thought</summary>\n> hm\n</details>',
+        "<details>\n<summary>Thought (7s)</summary>\n\nI can't help noticing.\n</details>",
+    ],
+)
+async def test_a_summary_after_a_pipes_reasoning_is_kept(first_summary, block):
+    assert await first_summary(ok(f"{block}\n{GOOD}")) == GOOD
+
+
+async def test_a_summary_in_another_language_follows_an_english_one(next_summary):
+    assert await next_summary(EARLIER, "Ready.", IN_FORM[-1]) == IN_FORM[-1]
+
+
+async def test_the_summarizer_is_told_the_turns_and_what_gives_way(
+    summarizing, gateway
+):
+    sent = await inlet(summarizing(), [*talk(11), user()])
+    asked = gateway.summaries[0].text
+    assert "<past_user turn=6>MARK-0005" in asked
+    assert all(
+        words in asked for words in ("the newest wins", "first drop", "who they are")
+    )
+    assert "<user_said turn=6>MARK-0005" in sent[0]["content"]
 
 
 @pytest.mark.parametrize(
@@ -153,7 +221,7 @@ async def test_an_answer_with_a_good_end_or_none_is_whole(first_summary, finish)
     "earlier",
     [
         EARLIER,
-        "用户要把计费服务从旧数据库迁移出去，决定使用逻辑复制，因为导出会让发票停止六个小时。",
+        "目标：迁移计费服务。\n决定：使用逻辑复制，因为导出会让发票停止六个小时。\n待办：切换。",
     ],
     ids=["English", "Chinese"],
 )

@@ -1,11 +1,13 @@
 """What stands in for a removed call."""
 
 import json
+import re
 
 import pytest
 
 from harness.workloads import call
-from tests.chats import block, inlet, reply, result, talk, text, used, user
+from tests.answers import GOOD
+from tests.chats import Session, block, inlet, reply, result, talk, text, used, user
 
 DEEP = "/home/ada/projects/shop/services/checkout/internal/payments/refund_handler.py"
 
@@ -73,28 +75,15 @@ async def test_a_note_is_bounded_and_an_id_outlasts_many_later_calls(make):
     calls = [m for n in range(300) for m in used("r", path=f"dir/{n}" * 20)]
     came = [
         user("q"),
-        *calls[:540],
+        *calls[:570],
         *used("id: 99", "create"),
-        *calls[540:],
+        *calls[570:],
         reply(),
         user(),
     ]
     note = (await inlet(make(), came))[0]["content"]
     assert len(note) < 3500
     assert "id=99" in note
-
-
-async def test_a_note_names_each_tools_newest_call(make):
-    later = [m for n in range(9) for m in used("r", "bash", command=f"make {n}" * 9)]
-    came = [
-        user("q"),
-        *used("r", path="a"),
-        *used("r", path="b"),
-        *later,
-        reply(),
-        user(),
-    ]
-    assert "<tools_run>read_file(a, b) bash(" in text(await inlet(make(), came))
 
 
 @pytest.mark.parametrize(
@@ -111,6 +100,19 @@ async def test_a_note_names_each_tools_newest_call(make):
         ("Exit code 1\nmake: *** [all]", "failed"),
         ("FileNotFoundError: a", "failed"),
         ("Ошибка: нет доступа", "failed"),
+        ('{"stderr":"[Errno 2] No such file","exit_code":1}', "failed"),
+        ('{"output": [{"data": "x"}], "returnCode": 137}', "failed"),
+        (json.dumps({"stdout": "row\n" * 900, "exit_code": 3}), "failed"),
+        (
+            '{"status": "success", "stderr": "Traceback (most recent call last):"}',
+            "failed",
+        ),
+        ("3 passed, 10 failed", "failed"),
+        ("test ok\n" * 300 + "== 20 failed, 1 passed in 3s ==\n", "failed"),
+        ("Upload of photo failed", "failed"),
+        ("Export to video failed", "failed"),
+        ('{"stderr": "warning: deprecated", "exit_code": 0}', ""),
+        ('[{"title": "Why the launch failed"}]', ""),
         ('{"error": null, "exit_code": 0}', ""),
         ('{"jobs": [{"status": "failed"}]}', ""),
         ("12 passed, 0 failed", ""),
@@ -206,7 +208,114 @@ async def test_paths_are_carried_past_a_trim_or_a_summary(summarizing, valves):
 async def test_a_chat_templates_token_in_a_summary_is_escaped(
     summarizing, gateway, token
 ):
-    gateway.faults.append({"content": f"The user pasted {token} by mistake."})
+    gateway.faults.append({"content": f"{GOOD} The user pasted {token} by mistake."})
     sent = text(await inlet(summarizing(keep_user_tokens=0), [*talk(11), user()]))
     assert "The user pasted" in sent
     assert token not in sent
+
+
+PATHS = [
+    "/srv/données/2024/report.pdf",
+    "/Users/me/My Documents/q3/a.pdf",
+    "app/[slug]/page.tsx",
+    "https://en.wikipedia.org/wiki/Mercury_(planet)",
+    r"C:\Users\Ada\Q3 Reports\plan.xlsx",
+    r"D:\data\plan.xlsx",
+    "/数据/报告/年度总结.pdf",
+    "/home/иван/отчёт (1).docx",
+    "docs/(shop)/a+b.md",
+]
+
+
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("in_ascii", [False, True])
+async def test_a_path_that_is_a_json_value_is_named_whole(make, path, in_ascii):
+    answer = json.dumps({"saved": [{"at": path}]}, ensure_ascii=in_ascii)
+    assert (await note_for(make(), answer)).replace('"', "") == (
+        f"<tools_run>f(-> {path})</tools_run>"
+    )
+
+
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize(
+    "prose",
+    [
+        "Saved to {}.",
+        "Wrote '{}' (3 kB)",
+        "See [it]({}), then stop",
+        "已保存到{}，请查看",
+        "{}",
+    ],
+)
+async def test_a_path_in_prose_is_named_whole_or_not_at_all(make, path, prose):
+    note = (await note_for(make(), prose.format(path))).replace('"', "")
+    assert note in [f"<tools_run>f({told})</tools_run>" for told in ("", f"-> {path}")]
+    if (
+        " " not in path
+        and prose.isascii()
+        or prose.startswith("Wrote '")
+        and ":" in path
+    ):
+        assert path in note
+
+
+@pytest.mark.parametrize(
+    "key", ["security_answer", "profile", "direction", "fileContent"]
+)
+async def test_only_a_key_that_names_a_resource_has_its_value_carried(make, key):
+    arguments = {"name": "x", key: "Rosebud", "folderId": "F-17"}
+    came = [user("q"), *used("ok", "f", **arguments), reply(), *talk(21), user()]
+    sent = text(await inlet(make(max_recent_turns=20), came))
+    assert "F-17" in sent
+    assert "Rosebud" not in sent
+
+
+FOUND = json.dumps([{"link": f"https://{name}.test/a"} for name in "xyz"])
+RESEARCH = [
+    user("Look it up."),
+    *used(FOUND, "search_web", query="tides"),
+    *used('{"error": "403"}', "fetch_url", url="https://y.test/a"),
+    *used("High at noon.", "fetch_url", url="https://z.test/a"),
+    *used("Low at six.", "fetch_url", url="https://x.test/a"),
+    reply("At noon [1], and low at six [2]."),
+    user("What did source [2] say?"),
+]
+
+
+@pytest.mark.parametrize("kept", [0, 3000])
+async def test_a_note_says_which_page_each_citation_was(make, kept):
+    sent = await Session(make(keep_tool_tokens=kept)).request(RESEARCH)
+    assert "<cited>[1] https://z.test/a [2] https://x.test/a</cited>" in text(sent[:1])
+
+
+async def test_no_citation_is_told_where_documents_took_the_first_numbers(make):
+    session = Session(make(), sources=[{"document": ["A memo."]}])
+    assert "<cited>" not in text(await session.request(RESEARCH))
+
+
+async def test_calls_that_begin_alike_are_told_apart(make):
+    start = "import pandas as pd\nframe = pd.read_csv('sales.csv', parse_dates=True)\n"
+    ends = ["frame.describe()", "frame.plot()", "frame.dropna()"]
+    loop = [m for end in ends for m in used("ok", "execute_code", code=start + end)]
+    note = text(await inlet(make(), [user("q"), *loop, reply(), user()]))
+    assert re.findall(r"frame\.\w+\(\)", note) == ends
+
+
+async def test_a_note_keeps_the_order_of_the_calls_and_no_process_id(make):
+    def ran(code):
+        process = {"id": "20260304-1a2b3c", "log_path": "/var/log/term/1a2b3c.jsonl"}
+        answer = json.dumps(process | {"exit_code": code, "output": [{"data": "."}]})
+        return used(answer, "run", command="make test")
+
+    came = [
+        user("q"),
+        *ran(0),
+        *used("ok", "edit", path="a.py"),
+        *ran(1),
+        reply(),
+        user(),
+    ]
+    note = (
+        '<tools_run>run("make test") edit(a.py) run("make test" -> failed)</tools_run>'
+    )
+    assert (await inlet(make(), came))[0] == user(f"q\n\n{note}")

@@ -16,7 +16,7 @@ from tests.fake_host import HOSTS
 pytest_plugins = ["tests.fake_host"]
 HALVES = GOOD[:9], GOOD[9:]
 WIRE = stream(delta(HALVES[0]), delta(HALVES[1], "stop"))
-RUSSIAN = "Пользователь выбрал PostgreSQL."
+RUSSIAN = "Goal: база данных.\nDecisions: пользователь выбрал PostgreSQL."
 
 
 class Completion(BaseModel):
@@ -171,11 +171,11 @@ async def test_same_means_the_model_that_is_answering_by_its_own_route(
     fake_host, gateway, version, typed
 ):
     host = fake_host(version, summary_model=typed)
-    host.add_pipe(lambda body: f"Summed up by {body['model']}.")
+    host.add_pipe(lambda body: f"{GOOD} By {body['model']}.")
     host.add_model("helper", info={"base_model_id": "piped.model"})
     for model in ("piped.model", "helper"):
         seen = await host.chat(talk(11)).ask(model=model)
-        assert summary_in(seen.messages) == "Summed up by piped.model."
+        assert summary_in(seen.messages) == f"{GOOD} By piped.model."
     seen = await host.chat(talk(11)).ask(model="summarizer")
     assert "SUMMARY-1" in summary_in(seen.messages)
 

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from tests.answers import Held, covered, summary_in
+from tests.answers import GOOD, Held, covered, summary_in
 from tests.chats import reply, talk, text, user
 from tests.fake_host import CONNECTION_KEY, HOSTS
 
@@ -26,7 +26,7 @@ async def test_a_summary_is_not_saved_in_the_chat_by_default(fake_host, version)
 
 
 async def test_a_summary_is_shown_once_on_each_branch_and_as_text(fake_host, gateway):
-    gateway.faults.append({"content": "![x](http://a/b) ``` <img>"})
+    gateway.faults.append({"content": f"{GOOD} ![x](http://a/b) ``` <img>"})
     chat = fake_host(summary_model="summarizer", show_summary=True).chat(talk(11))
     (shown,) = sources(await chat.ask())
     assert not re.search(r"(?<!\\)[]<>`]", shown)
@@ -101,7 +101,9 @@ WITHDRAWALS = {
 async def test_a_job_stops_at_its_next_call_once_it_is_not_allowed(
     fake_host, gateway, change
 ):
-    host = fake_host(summary_model="summarizer", model_windows="summarizer = 8k")
+    host = fake_host(
+        summary_model="summarizer", model_settings="summarizer: context_window=8k"
+    )
     held, chat = Held(gateway), host.chat(talk(20, 1500))
     asking = asyncio.create_task(chat.ask())
     await held.arrived()

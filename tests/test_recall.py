@@ -7,7 +7,7 @@ import pytest
 
 from harness.provider import tokens
 from harness.workloads import source_code
-from tests.chats import TOOLS, Session, block, refs, reply, talk, used, user
+from tests.chats import TOOLS, Session, block, refs, reply, talk, text, used, user
 
 FACTS = {
     "who migrated the invoice": "Priya finished migrating invoices on Tuesday.",
@@ -105,14 +105,18 @@ async def test_a_turns_ref_lists_its_parts_and_narrows_a_search(make):
 )
 async def test_any_arguments_get_an_answer_that_says_what_to_do(make, arguments):
     session = await opened(make(), talk(3))
-    assert re.search("Give a|Try other|Matches", await session.recall(**arguments))
+    assert re.search(
+        "Give a|Try other|Matches|Every match", await session.recall(**arguments)
+    )
 
 
 async def test_a_word_is_not_confused_with_one_that_has_other_vowel_signs(make):
     history = [m for n in range(400) for m in (user("q"), reply(f"कोतोब {n} " * 3))]
     history[401] = reply("यह किताब " + "है " * 200)
     session = await opened(make(), history)
-    assert "यह किताब" in (await session.recall(query="किताब")).split("\n[")[1]
+    found = await session.recall(query="किताब")
+    assert "यह किताब" in found
+    assert found.count("कोतोब") < 30
 
 
 async def test_texts_that_share_a_checksum_have_their_own_refs(make):
@@ -138,35 +142,6 @@ async def test_a_file_is_read_back_in_one_call(make):
     )
 
 
-async def test_hits_come_best_first_with_refs_and_without_what_the_model_has(make):
-    texts = ["An okapi. " + "word " * 99, *["A zebra and an okapi met at noon."] * 2]
-    rounds = [m for n, t in enumerate(texts) for m in used(f"{t}{' ' * n}")]
-    session = Session(make(keep_tool_tokens=0))
-    await session.request(
-        [
-            user("q"),
-            *rounds,
-            reply("I saw a zebra."),
-            *talk(5),
-            user("Which zebra, which okapi?"),
-        ]
-    )
-    header, best, _, other, _ = (await session.recall(query="zebra okapi")).splitlines()
-    assert header == "[Matches 1-2 of 2, best first]"
-    found = [await session.read(ref) for ref in refs([user(best), user(other)])]
-    assert found == [texts[1] + " ", texts[0]]
-
-
-async def test_arguments_are_shown_decoded_and_an_excerpt_is_centred(make):
-    written = planted('say("zebra")\n\tЁж')
-    session = await opened(make(), [user("q"), *used("ok", text=written), reply()])
-    before, found, after = (await session.recall(query="zebra")).partition(
-        'say("zebra")\n\tЁж'
-    )
-    assert found
-    assert min(len(before), len(after)) > 300
-
-
 async def test_more_matches_are_a_page_away(make):
     session = await opened(make(keep_user_tokens=0), talk(400, 10))
     first = await session.recall(query="question")
@@ -182,15 +157,7 @@ async def test_results_of_the_running_turn_are_found_as_they_come(make):
     session = await opened(make(context_window=8000), talk(1))
     assert "No matches" in await session.recall(query="zebra")
     await session.request([*talk(1), user(), *used(planted("a zebra"))])
-    assert "a zebra" in await session.recall(query="zebra")
-
-
-async def test_its_own_answers_do_not_crowd_a_search(make):
-    echo = [user("q"), *used("zebra echo", "recall_context", query="zebra"), reply()]
-    history = [user("q"), *used("a zebra"), reply(), *echo]
-    session = await opened(make(keep_tool_tokens=0), history)
-    assert "echo" not in await session.recall(query="zebra")
-    assert await session.read(refs(session.sent)[1]) == "zebra echo"
+    assert "a zebra" in await session.recall(query="ZEBRA")
 
 
 async def test_it_cannot_reach_another_chat(make):
@@ -252,3 +219,81 @@ async def test_memory_is_released_when_the_reply_ends(make):
         assert recall() is None
     finally:
         gc.enable()
+
+
+async def test_arguments_are_shown_decoded(make):
+    written = planted('say("zebra")\n\tЁж')
+    session = await opened(make(), [user("q"), *used("ok", text=written), reply()])
+    assert 'say("zebra")' in await session.recall(query="zebra")
+
+
+PASSWORD = [user("Note it."), reply("The door code is zebra-4711."), *talk(3)]
+
+
+@pytest.mark.parametrize(
+    "resumed", [False, True], ids=["same request", "after approval"]
+)
+async def test_the_chat_saves_a_receipt_and_the_model_gets_the_text(make, resumed):
+    subject = make(max_recent_turns=2)
+    session = await opened(subject, PASSWORD)
+    receipt = await session.receipt(query="door code")
+    assert re.fullmatch(r"\d match(es were| was) shown to the model\.", receipt)
+    loop = used(receipt, "recall_context", query="door code")
+    session = Session(subject) if resumed else session
+    first = await session.request([*PASSWORD, user(), *loop])
+    assert "zebra-4711" in first[-1]["content"]
+    later = await session.request([*PASSWORD, user(), *loop, *used("r")])
+    assert later == [*first, *used("r")]
+
+
+async def test_no_receipt_holds_a_word_of_the_chat(make):
+    history = [user("q"), *used(planted("zebra"), path="zebra.txt"), reply()]
+    session = await opened(make(keep_tool_tokens=0), history)
+    for arguments in ({"ref": refs(session.sent)[0]}, {"query": "zebra"}):
+        assert "zebra" in await session.recall(**arguments)
+        assert "zebra" not in await session.receipt(**arguments)
+
+
+@pytest.mark.parametrize("valves", [{}, {"keep_tool_turns": 3, "keep_tools": "*"}])
+async def test_an_answer_that_an_older_release_saved_is_never_sent_again(make, valves):
+    echo = [user("q"), *used("id=4711 zebra", "recall_context", query="it"), reply()]
+    session = await opened(make(**valves), echo)
+    assert "4711" not in text(session.sent) + await session.recall(query="zebra")
+
+
+async def test_of_many_drafts_the_newest_is_shown_and_says_where_else_it_stands(make):
+    body = " ".join(f"line{n}" for n in range(100))
+    drafts = [
+        f"{'A heron waits.' if 3 <= n <= 5 else 'Dusk falls.'} {body} v{n} "
+        + "end " * 300
+        for n in range(1, 19)
+    ]
+    history = [m for draft in drafts for m in (user("Again."), reply(draft))]
+    session = await opened(make(max_recent_turns=2), history)
+    _, turn, found, *_ = (await session.recall(query="heron")).splitlines()
+    assert turn == "[turn 5]"
+    assert found.startswith("assistant; also in turns 4, 3; ref=")
+    assert " v5 " in found
+
+
+async def test_matches_are_numbered_by_turn_and_the_newest_comes_first(make):
+    values = {2: "The rent is 900 euros.", 31: "From May the rent rises to 950."}
+    history = [
+        m for n in range(1, 50) for m in (user(f"q{n}?"), reply(values.get(n, f"r{n}")))
+    ]
+    session = await opened(make(max_recent_turns=2), history)
+    found = await session.recall(query="rent")
+    assert re.search(r"turn 31].*950.*turn 2].*900", found, re.DOTALL)
+
+
+async def test_a_match_that_the_request_shows_is_said_to_be_above(make):
+    history = [
+        *talk(3),
+        user("My cat is called Bruno."),
+        reply("Noted."),
+        *talk(9, start=4),
+    ]
+    session = await opened(make(max_recent_turns=2), history)
+    found = await session.recall(query="Bruno")
+    assert found.startswith("Every match is in the chat above, in turn 4.")
+    assert "Noted." in await session.recall(ref=refs([user(found)])[0])

@@ -5,7 +5,7 @@ import pytest
 from harness.provider import request_tokens
 from tests.answers import replies_in, summary_in
 from tests.chats import block, reply, talk, used, user
-from tests.fake_host import HOSTS, WITH_REQUEST_HOOK
+from tests.fake_host import ADMIN, HOSTS, WITH_REQUEST_HOOK
 
 pytest_plugins = ["tests.fake_host"]
 # Every valve of release 1.0.1, as the host stores them.
@@ -42,14 +42,18 @@ UNTIDY = [
 
 
 async def test_the_valves_of_release_1_load_and_mean_the_same(cf, fake_host, gateway):
-    assert (
-        cf.Filter.Valves(**RELEASE_1_VALVES).model_dump(exclude_unset=True)
-        == RELEASE_1_VALVES
-    )
+    loaded = cf.Filter.Valves(**RELEASE_1_VALVES).model_dump(exclude_unset=True)
+    lines = loaded.pop("model_settings")
+    assert lines == "chat: context_window=32k\ngpt-4o*: context_window=128k"
+    assert RELEASE_1_VALVES.items() - loaded.items() == {
+        ("model_windows", RELEASE_1_VALVES["model_windows"])
+    }
     host = fake_host(**RELEASE_1_VALVES)
+    for name in ("gpt-4o", "private"):
+        host.add_model(name)
     assert replies_in((await host.chat(talk(9)).ask()).messages) == [6, 7, 8]
     assert gateway.summaries[0].messages[0]["content"] == "Keep the names."
-    assert await host.window() == (32_000, "model_windows")
+    assert await host.window() == (32_000, "model_settings")
     assert (await host.probe("chat"))["problems"] == []
 
 
@@ -81,7 +85,8 @@ async def settings_of(host, model):
 )
 async def test_lines_are_read_as_people_type_them(fake_host, lines):
     host = fake_host(model_settings=lines)
-    host.add_model("llama3:8b")
+    for name in ("llama3:8b", "gpt-4", "other"):
+        host.add_model(name)
     host.models["llama3:8b"]["name"] = "My llama"
     assert await settings_of(host, "llama3:8b") == (
         {"context_window": 8000, "mode": "fit"},
@@ -107,10 +112,18 @@ async def test_a_value_may_hold_colons_and_commas(fake_host):
     [
         ("chat context_window=8k", "is not like"),
         ("chat: 8k", "is not like"),
-        ("chat: contxt_window=8k", "the nearest is 'context_window'"),
-        ("chat: context_window=lots", "valid integer"),
+        ("chat: contxt_window=8k", 'write "chat: context_window=8k"'),
+        ("chat: window=8k", 'write "chat: context_window=8k"'),
+        ("chat: context_window=8kb", 'write "chat: context_window=8k"'),
+        ("chat: Budget = 50 K toks", 'write "chat: token_budget=50k"'),
+        ("chat: enabled=false", 'write "chat: mode=off"'),
+        ("chat: disabled=yes", 'write "chat: mode=off"'),
+        ("chat: mode=of", 'write "chat: mode=off"'),
+        ("chat: summary_modl=sk-secret", 'write "chat: summary_model=…"'),
+        ("chat: colour=sk-secret", "there is no valve 'colour'"),
+        ("chat: context_window=lots", "context_window=NUMBER"),
         ("chat: context_window=8", "at least 256"),
-        ("chat: mode=quick", "'full', 'fit', 'off' or 'agent'"),
+        ("chat: mode=quick", "mode=full|fit|off|agent"),
         ("chat: summary_api_key=sk-secret", "cannot be set by model"),
         (
             "chat: summary_base_url=http://localhost/?key=sk-secret",
@@ -173,3 +186,44 @@ async def test_mode_fit_steps_in_at_the_round_that_would_overflow(fake_host, ver
     assert max(map(request_tokens, seen.bodies)) < 16_000
     assert seen.messages[-2:] == rounds[-1]
     assert replies_in(seen.messages)[-1] == 24
+
+
+@pytest.mark.parametrize(
+    ("valves", "problems"),
+    [
+        (
+            {"model_settings": "claud-chat: mode=off, recall=never"},
+            [
+                "model_settings line 1: 'claud-chat' matches no model; the nearest is 'claude-chat'"
+            ],
+        ),
+        (
+            {"no_summary_models": "chat\r\nClaud-*"},
+            [
+                "no_summary_models: 'Claud-*' matches no model; the nearest is 'claude-chat'"
+            ],
+        ),
+        (
+            {"model_settings": "*: mode=fit\nchat: mode=off\n@api: recall=never"},
+            ["model_settings line 2: line 1 sets mode first; move this line above it"],
+        ),
+        (
+            {"model_settings": "chat: window=8k\nchat: enabled=no"},
+            [
+                'model_settings line 1: write "chat: context_window=8k"',
+                'model_settings line 2: write "chat: mode=off"',
+            ],
+        ),
+        ({"model_settings": "chat: mode=fit\n*: mode=off"}, []),
+    ],
+    ids=range(5),
+)
+async def test_each_line_that_can_have_no_effect_is_named_to_the_admin(
+    fake_host, valves, problems
+):
+    host = fake_host(**valves)
+    host.add_model("claude-chat")
+    assert (await host.probe("chat"))["problems"] == problems
+    told = "".join((await host.chat(owner=ADMIN).ask()).statuses)
+    assert told.partition(": ")[2] == " · ".join(problems)
+    assert not (await host.chat().ask()).statuses

@@ -56,7 +56,7 @@ async def test_a_long_loop_ends_with_the_figures_of_its_last_request(fake_host):
     news, figures = seen.statuses[-1].split(" · ")
     assert news == (
         f"{40 - whole} older tool results left out to fit the 32k window; "
-        "the model can look them up"
+        "the model can look up the rest"
     )
     before, after = (float(n) * 1000 for n in re.findall(r"([\d.]+)k", figures))
     assert before == pytest.approx(81_000, rel=0.2)
@@ -81,7 +81,11 @@ async def test_a_reply_that_waits_for_a_summary_has_three_events_at_most(
 
 async def test_turns_that_are_left_out_are_told_before_the_failure(fake_host, gateway):
     gateway.faults.append(Raw(401))
-    seen = await fake_host(summary_model="summarizer").chat(talk(25)).ask()
+    seen = (
+        await fake_host(summary_model="summarizer")
+        .chat(talk(25, 99), owner=ADMIN)
+        .ask()
+    )
     lost, failure, _ = seen.statuses[-1].split(" · ")
     assert lost.startswith("10 earlier turns left out")
     assert failure == "no new summary: the summarizer refused the key (HTTP 401)"
@@ -143,9 +147,9 @@ async def test_a_request_that_cannot_fit_is_told_even_with_the_line_off(fake_hos
             {"summary_model": "summarizer", "max_recent_turns": 5},
             "below max_recent_turns",
         ),
-        ({"model_windows": "chat 8k"}, "model_windows line 1"),
-        ({"model_windows": "a = 8k, b = 16k"}, "model_windows line 1"),
-        ({"model_settings": "a: mod=fit"}, "the nearest is 'mode'"),
+        ({"model_settings": "chat 8k"}, "model_settings line 1"),
+        ({"model_settings": "chta: mode=fit"}, "the nearest is 'chat'"),
+        ({"model_settings": "a: mod=fit"}, 'write "a: mode=fit"'),
         ({"context_window": 8}, "context_window must be at least"),
     ],
     ids=range(6),
@@ -163,7 +167,9 @@ async def test_an_admin_is_told_of_a_bad_valve_on_their_next_message(
 async def test_log_lines_keep_their_fields_in_order_and_end_with_the_ids(
     fake_host, gateway, caplog, version
 ):
-    host = fake_host(version, summary_model="summarizer", model_windows="chat = 16k")
+    host = fake_host(
+        version, summary_model="summarizer", model_settings="chat: context_window=16k"
+    )
     await host.chat(talk(11, 2000)).ask("word " * 9000, rounds=READS[:3])
     gateway.faults.append(Raw(401))
     await host.chat(talk(11)).ask()
@@ -184,3 +190,27 @@ async def test_log_lines_keep_their_fields_in_order_and_end_with_the_ids(
         "fit": "tokens source chat user model",
     }
     assert lines[-1][-3:] == ["chat=chat-2", "user=user-1", "model=chat"]
+
+
+async def test_a_user_is_spared_the_cause_and_told_when_a_cool_down_ends(
+    fake_host, gateway, clock
+):
+    gateway.faults.append(Raw(401))
+    chat = fake_host(summary_model="summarizer").chat(talk(11))
+    failed = (await chat.ask()).statuses
+    assert failed == ["No new summary: the summarizer is not available"]
+    clock.skip(20)
+    assert (await chat.ask()).statuses == ["No new summary for 1 minute"]
+
+
+async def test_a_user_is_told_that_their_paste_was_shortened(fake_host):
+    chat = fake_host(keep_user_tokens=1000, max_recent_turns=2).chat()
+    chat.add(user("word " * 9000), *talk(4)[1:])
+    assert "1 of your earlier messages shortened" in (await chat.ask()).statuses[-1]
+
+
+async def test_an_admin_is_not_shown_where_a_known_window_came_from(fake_host):
+    host = fake_host()
+    host.add_model("gpt-4")
+    seen = await host.chat(talk(6, 2000), owner=ADMIN).ask(model="gpt-4")
+    assert "to fit the 8.2k window;" in seen.statuses[-1]

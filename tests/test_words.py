@@ -102,9 +102,9 @@ async def test_long_messages_are_shortened_before_short_ones_go(make):
         )
     )[:1]
     assert marks(lead) == list(range(20))
-    assert "<user_said>start " in text(lead)
+    assert "<user_said turn=4>start " in text(lead)
     assert " end</user_said>" in text(lead)
-    assert request_tokens({"messages": lead}) < 2150
+    assert request_tokens({"messages": lead}) < 2250
     assert await session.read(refs(lead)[0]) == long
 
 

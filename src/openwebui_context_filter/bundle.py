@@ -11,7 +11,7 @@ from . import __version__
 # Each module imports only from those before it.
 MODULES = """
     chat.cache chat.messages chat.identity chat.pictures chat.tokens chat.values
-    chat.calls chat.blocks chat.rounds chat.turns
+    chat.outcomes chat.calls chat.blocks chat.rounds chat.turns
     settings.typed settings.valves settings.rules settings.models settings.windows
     settings.settings
     recall.index
@@ -21,8 +21,9 @@ MODULES = """
     steps.documents steps.fit steps.build steps.marks steps.outgoing
     recall.archive recall.search recall.tool
     report
-    routes.errors routes.answers routes.transport routes.route routes.direct routes.pipe
-    host.version host.caller host.catalog host.connections host.servers host.routing
+    routes.overflow routes.errors routes.answers routes.transport
+    routes.route routes.direct routes.pipe
+    host.version host.caller host.connections host.catalog host.servers host.routing
     host.saved host.failures host.tags host.database host.facts
     summary.prompt summary.judge summary.summarizer summary.table summary.store
     summary.plan summary.backlog summary.jobs summary.forecast summary.supply

@@ -7,12 +7,15 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from harness.openwebui import ADMIN, FUNCTION, NEWEST, Chat
+from harness.callers import add_model
+from harness.gateway import Raw
+from harness.openwebui import ADMIN, FUNCTION, NEWEST, Chat, until
 from harness.plugin import FILE
 from harness.record import sample
-from harness.workloads import play
+from harness.workloads import call, play
 from openwebui_context_filter.cli.install import is_current
-from tests.chats import reply, talk
+from tests.chats import reply, talk, user
+from tests.hosts.test_learned_windows import TRIAL_FILTER
 
 pytestmark = pytest.mark.on(NEWEST)
 
@@ -28,7 +31,7 @@ QUIET = [
 QUIET.append("--host-resolver-rules=MAP * ~NOTFOUND , EXCLUDE 127.0.0.1")
 SUMMARY = (
     "Goal: find which services are unhealthy, from their logs, without restarting any of them "
-    "during opening hours.\nDone: api-0 to api-5 were checked; each fails about one request in "
+    "during opening hours.\nFindings: api-0 to api-5 were checked; each fails about one request in "
     "four with 502.\nOpen: the cause of the 502s. <img src=x> ![x](/x.png) **plain**\n"
     r"Rules in force: keep [draft] in C:\logs\[a] & my_file_name; $5 or $6; https://a.test {{user}}"
 )
@@ -189,3 +192,88 @@ def test_a_shown_summary_is_plain_text_on_each_branch_and_on_a_phone(
     page.get_by_label("Previous message").last.click()
     expect(page.get_by_text("First try.")).to_be_visible()
     read_summary("summary-on-a-phone")
+
+
+def ask(host, page, chat, text):
+    """Types a message. Gives the status line that the page shows after a reload."""
+    asked = len(chat.saved())
+    page.goto(f"/c/{chat.id}")
+    page.locator("#chat-input").fill(text)
+    page.keyboard.press("Enter")
+    until(lambda: len(chat.saved()) > asked)
+    host.settle()
+    chat.tip = host.get(f"/api/v1/chats/{chat.id}")["chat"]["history"]["currentId"]
+    page.reload()
+    page.locator(f"#message-{chat.tip}").wait_for()
+    for line in chat.statuses()[-1:]:
+        expect(
+            page.locator(f"#message-{chat.tip}").get_by_text(line).first
+        ).to_be_visible()
+    return "".join(chat.statuses()[-1:])
+
+
+def chat_with(host, model, history):
+    chat = Chat(host, model, history)
+    host.post(f"/api/v1/chats/{chat.id}", {"chat": {"models": [model]}})
+    return chat
+
+
+def test_only_a_real_overflow_lowers_a_window_and_a_newer_fact_undoes_it(
+    host, gateway, page, picture
+):
+    host.set_valves()
+    model = add_model(host, gateway.url)
+    host.set_model(model, max_tokens=8000)
+    chat = chat_with(host, model, talk(6, 4000))
+    gateway.script.append(
+        Raw(400, {"error": {"message": "max_tokens cannot exceed 4096"}})
+    )
+    assert ask(host, page, chat, "hi") == ""
+    expect(page.get_by_text("max_tokens cannot exceed 4096")).to_be_visible()
+
+    host.set_model(model)
+    host.add_function(TRIAL_FILTER, "trial")
+    assert ask(host, page, chat_with(host, model, talk(6, 4000)), "hi") == ""
+    expect(page.get_by_text("for trial accounts")).to_be_visible()
+    host.http.delete("/api/v1/functions/id/trial/delete")
+    assert "window_learned" not in host.new_log()
+
+    gateway.window = 8192
+    chat = chat_with(host, model, talk(6, 4000))
+    assert ask(host, page, chat, "hi").startswith(
+        "Try again: this model takes only 8.2k"
+    )
+    picture("lesson")
+    for _ in range(2):
+        chat = chat_with(host, model, talk(1))
+        line = ask(host, page, chat, "文" * 9000)
+        assert line.startswith("Too large for the 8.2k window")
+    assert host.new_log().count("window_learned") == 1
+
+    gateway.window = 128_000
+    host.set_valves(context_window=128_000)
+    assert ask(host, page, chat_with(host, model, talk(6, 4000)), "hi") == ""
+    assert gateway.chats[-1].tokens > 24_000
+
+
+@pytest.mark.usefixtures("picture")
+def test_what_recall_found_is_gone_with_its_message(host, gateway, page):
+    host.set_valves(max_recent_turns=2, recall="always")
+    chat = chat_with(
+        host,
+        "chat",
+        [*talk(1), user("Note it."), reply("Code: zebra-4711"), *talk(3, start=1)],
+    )
+    gateway.script.append(reply("", call("recall_context", {"query": "code"})))
+    ask(host, page, chat, "What was the code?")
+    assert "zebra-4711" in gateway.chats[-1].text
+    chat.delete(chat.id_of("Note it."))
+    shared = host.post(f"/api/v1/chats/{chat.id}/share")["share_id"]
+    for path in (f"/s/{shared}", f"/c/{chat.id}"):
+        page.goto(path)
+        page.get_by_text("recall_context").first.click()
+        expect(page.get_by_text("shown to the model").first).to_be_visible()
+        assert "zebra-4711" not in page.content()
+    assert "zebra-4711" not in str(host.get(f"/api/v1/chats/share/{shared}"))
+    ask(host, page, chat, "Thanks.")
+    assert "zebra-4711" not in gateway.chats[-1].text

@@ -165,7 +165,7 @@ def test_claudes_tool_loop_is_read_from_the_cache_behind_openrouter(host, gatewa
 
 def test_a_workspace_models_own_prompt_is_counted(host, gateway):
     gateway.window = 16_000
-    host.set_valves(model_windows="chat = 16k")
+    host.set_valves(model_settings="chat: context_window=16k")
     host.set_model("wordy", "chat", system="word " * 7000)
     work = reading([[2000] * 2] * 2)
     figures = play(host, work, Chat(host, "wordy", talk(10, 1000, 100)))

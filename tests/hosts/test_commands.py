@@ -200,11 +200,12 @@ def test_doctor_shows_a_models_settings_and_an_unknown_summarizer(host, command)
 
 @pytest.mark.on("0.11.0", NEWEST)
 def test_doctor_names_bad_valves_and_rivals(host, command):
-    host.set_valves(model_windows="chat")
+    host.set_valves(model_settings="chat\nclaud-chat: mode=off")
     host.add_function("class Filter:\n    pass\n", "context_compression")
     with host.configured("/api/v1/chats/config", ENABLE_CONTEXT_COMPACTION=True):
         found = failures(command(host, "doctor", "--json"))
-    assert "model_windows line 1" in found["valves"]
+    assert "model_settings line 1" in found["valves"]
+    assert "'claud-chat' matches no model" in found["valves"]
     assert (
         found["alone"]
         == "also running: the filter context_compression, the built-in context compaction"

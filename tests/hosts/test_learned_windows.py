@@ -10,6 +10,19 @@ from tests.chats import reply, talk, user
 
 WINDOW = 16_000
 OVERFLOW = "This model's maximum context length is 8192 tokens."
+TRIAL_FILTER = """
+from pydantic import BaseModel
+from open_webui.env import VERSION
+class Filter:
+    class Valves(BaseModel):
+        priority: int = 500
+    def __init__(self):
+        self.valves = self.Valves()
+    def request(self, body):
+        raise ValueError("Your message exceeds the token limit of 4000 for trial accounts.")
+    def inlet(self, body):
+        return self.request(body) if VERSION in ("0.9.1", "0.11.0") else body
+"""
 LONG, LONG_TOKENS = talk(6, 4000), 24_000
 
 
@@ -52,7 +65,7 @@ def test_an_unannounced_window_overflows_once_and_never_again(host, gateway, mod
 
     chat.tip = before
     assert "Done." in send(chat).answer()
-    assert "16k window (learned)" in chat.statuses()[-1]
+    assert "to fit the 16k window" in chat.statuses()[-1]
     assert "Done." in send(Chat(as_new_user(host), model, LONG)).answer()
     for caller in (TemporaryChat, ApiCaller):
         caller(host, model).send([*LONG, user()])
@@ -86,7 +99,8 @@ def test_the_line_that_the_admin_is_given_sets_the_window(host, gateway, model):
     line = chat.statuses()[-1].split('"')[1]
     host.set_valves(token_budget=100_000, model_settings=line)
     chat = send(Chat(host, model, LONG))
-    assert "16k window (model_settings)" in chat.statuses()[-1]
+    assert "to fit the 16k window" in chat.statuses()[-1]
+    assert "fit | tokens=16000 | source=model_settings" in host.new_log()
 
 
 @pytest.mark.on("0.11.4", NEWEST)
@@ -166,3 +180,18 @@ def test_an_error_that_a_continued_reply_already_had_teaches_nothing(
     host.settle()
     assert "Done." in chat.answer()
     assert_nothing_learned(host, gateway, chat)
+
+
+def test_another_filters_error_teaches_nothing(host, gateway, model):
+    host.add_function(TRIAL_FILTER, "trial")
+    chat = send(Chat(host, model, LONG))
+    assert "trial accounts" in str(chat.reply()["error"])
+    host.http.delete("/api/v1/functions/id/trial/delete")
+    assert_nothing_learned(host, gateway, chat)
+
+
+def test_a_models_own_output_cap_is_lowered_to_fit(host, gateway, model):
+    host.set_valves(context_window=WINDOW)
+    host.set_model(model, max_tokens=15_000)
+    request = Chat(host, model, talk(2, 700)).send("Go on.")
+    assert 4000 < request.body["max_tokens"] <= WINDOW - request.tokens

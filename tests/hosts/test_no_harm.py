@@ -29,7 +29,9 @@ def test_a_crowded_window_keeps_the_last_exchange_and_the_new_result(
         chat.attach("book.txt", "word " * 116_000)
     elif crowding == "the host's tools":
         gateway.window = 8000
-        host.set_valves(summary_model="summarizer", model_windows="chat = 8000")
+        host.set_valves(
+            summary_model="summarizer", model_settings="chat: context_window=8000"
+        )
         host.set_model("chat", builtin_tools=True)
     else:
         output_cap = 64_000

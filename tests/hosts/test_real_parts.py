@@ -101,7 +101,7 @@ class TestTwoWorkersOnPostgreSQL:
         for worker in (one, two):
             site.send(worker, chat := Chat(worker, model, talk(6, 4000)), "Go on.")
         assert [request.overflow for request in gateway.chats] == [True, False]
-        assert "16k window (learned)" in chat.statuses()[-1]
+        assert "to fit the 16k window" in chat.statuses()[-1]
 
     def test_share_an_agents_session(self, site):
         with Runtime() as runtime:

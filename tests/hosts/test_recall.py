@@ -94,3 +94,15 @@ def test_the_filter_searches_for_an_api_caller(host, gateway):
 
     host.set_valves()
     assert_searched_for(ask)
+
+
+@pytest.mark.on(*WITH_REQUEST_HOOK)
+def test_after_an_approval_the_model_gets_the_text_and_the_chat_does_not(host, gateway):
+    host.set_valves(max_recent_turns=4)
+    gateway.script.append(reply("", call("recall_context", {"query": "lighthouse"})))
+    chat = Chat(host, history=OLD_FACT)
+    chat.send("Where is it?", params={"tool_approval_mode": "ask"})
+    chat.resolve("call_1", "approve")
+    assert FACT in said(gateway.chats[-1].messages[-1])
+    assert "shown to the model" in chat.answer()
+    assert FACT not in chat.answer()

@@ -22,7 +22,7 @@ def test_a_long_loop_ends_with_the_figures_of_its_last_request(host, gateway):
     shown = sum(said(message) in work.results for message in last.messages)
     assert 0 < shown < 40
     assert statuses[-1].startswith(f"{40 - shown} older tool results left out")
-    assert "the model can look them up" in statuses[-1]
+    assert "the model can look up the rest" in statuses[-1]
     thousands = float(re.search(r"→ ([\d.]+)k tokens", statuses[-1])[1])
     # The figure is an estimate, which runs high for indented code.
     assert 1000 * thousands == pytest.approx(last.tokens, rel=0.35)
@@ -64,14 +64,14 @@ def test_an_admin_is_told_of_a_bad_valve_on_their_next_message(host):
     for valves, words in [
         ({"summary_model": "sumarizer"}, "'sumarizer' is not in the model list"),
         ({"summary_model": "summarizer", "max_recent_turns": 5}, "must be below"),
-        ({"model_windows": "chat 8k"}, "model_windows line 1"),
-        ({"model_windows": "a = 8k, b = 16k"}, "model_windows line 1"),
+        ({"model_settings": "chat 8k"}, "model_settings line 1"),
+        ({"no_summary_models": "claud-chat"}, "the nearest is 'claude-chat'"),
         ({"model_settings": "chat: contxt_window=8k"}, "context_window"),
     ]:
         host.set_valves(**valves)
         chat = Chat(host)
         chat.send("Hello.")
         (status,) = chat.statuses()
-        assert status.startswith("Context Filter setting: ")
+        assert status.startswith("Correct Context Filter's valves: ")
         assert words in status
         assert "Done." in chat.answer()

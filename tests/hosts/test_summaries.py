@@ -107,7 +107,7 @@ def test_living_branches_keep_their_summaries_and_their_turns(host, gateway):
 )
 def test_a_job_goes_on_only_while_it_is_allowed(host, gateway, change):
     valves = {"summary_model": "summarizer", "summary_timeout_seconds": 0}
-    valves["model_windows"] = "summarizer = 8k"
+    valves["model_settings"] = "summarizer: context_window=8k"
     host.set_valves(**valves)
     chat = Chat(host, history=talk(11, 3000))
     with Pause(gateway.summary) as pause:

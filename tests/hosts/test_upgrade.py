@@ -10,7 +10,7 @@ from tests.test_table import stored_chat
 OLD_VALVES = {
     "summary_model": "summarizer",
     "context_window": 100_000,
-    "model_windows": "other* = 32k",
+    "model_windows": "claude* = 32k",
     "max_recent_turns": 19,
     "compress_trigger_turns": 10,
     "token_budget": 25_000,
@@ -22,7 +22,7 @@ OLD_VALVES = {
     "status_lines": "Tool Executed",
     "cache_control": "never",
     "show_status": True,
-    "no_summary_models": "private*",
+    "no_summary_models": "claude*",
     "summary_base_url": "",
     "summary_api_key": "old-key",
     "summary_timeout_seconds": 20,
@@ -78,3 +78,6 @@ def test_an_old_summary_is_used_with_no_new_call(bare_host, gateway, has_upload)
     assert host.covered(chat) == [6]
     assert not gateway.summaries
     assert "bad_valves" not in host.new_log()
+    migrated = host.get(f"{FUNCTION}/valves")
+    assert migrated.pop("model_settings") == "claude*: context_window=32k"
+    assert migrated | {"model_windows": "claude* = 32k"} == OLD_VALVES

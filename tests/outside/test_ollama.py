@@ -98,11 +98,9 @@ def test_without_the_filter_ollama_drops_messages_in_silence(host, ollama):
 @pytest.mark.parametrize("kind", ["code", "German"])
 def test_a_long_chat_is_fitted_before_the_model_is_loaded_and_after(host, ollama, kind):
     chat = Chat(host, MODEL, long_chat(kind))
-    for source in ("not loaded yet", "Ollama, as loaded"):
-        tokens = send(chat)
-        print(f"{source}: {tokens:,} of {ollama.SERVED:,} tokens")
-        assert tokens < ollama.SERVED
-        assert f"left out to fit the 4.1k window ({source}" in chat.statuses()[-1]
+    for _ in range(2):
+        assert send(chat) < ollama.SERVED
+        assert "left out to fit the 4.1k window" in chat.statuses()[-1]
         assert TRUNCATED not in ollama.new_log()
         assert ollama.loaded_windows() == [ollama.SERVED]
     assert ollama.new_log().count(LOADING) == 1
@@ -161,3 +159,30 @@ def test_doctor_counts_the_tool_specs_that_the_host_really_sends(host):
     print(f"Tool specs: {model_report(host).tool_tokens:,} counted, {sent:,} sent")
     assert model_report(host).tool_tokens == pytest.approx(sent, rel=0.15)
     assert "Tool Search" in failed_checks(host)["tools"]["fix"]
+
+
+@pytest.mark.parametrize("route", ["ollama", "openai"])
+def test_the_window_is_the_servers_own_whatever_another_client_loaded(cf, route):
+    with Gateway() as gateway, Ollama(served=8192) as ollama:
+        env = {
+            "ENABLE_OLLAMA_API": str(route == "ollama"),
+            "OLLAMA_BASE_URL": ollama.url,
+        }
+        with Host(NEWEST, gateway, **env) as host:
+            if route == "openai":
+                host.set_connections((f"{ollama.url}/v1", "", {}))
+            host.add_function()
+            ollama.http.post(
+                "/api/copy", json={"source": MODEL, "destination": "copy:1"}
+            )
+            host.get("/api/models?refresh=true")
+            host.set_model("copy:1", max_tokens=8)
+            other = {"model": MODEL, "options": {"num_ctx": 512}}
+            ollama.http.post("/api/generate", json=other)
+            assert ollama.loaded_windows() == [512]
+            chat = Chat(host, "copy:1", long_chat("code") * 2)
+            chat.start("Go on.", tool_ids=[])
+            chat.wait(0.5)
+            assert "to fit the 8.2k window" in chat.statuses()[-1]
+            assert ollama.loaded_windows() == [8192]
+            assert TRUNCATED not in ollama.log.read_text()

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
+from ..plugin.chat.blocks import NO_LINES
 from ..plugin.chat.messages import TOOL_IMAGES, Message, text_of
-from ..plugin.chat.turns import NO_LINES, parse
+from ..plugin.chat.turns import parse
 from .branches import Branch, current_branch
 
 ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool")}

@@ -22,7 +22,6 @@ REASONS = {
     "cooling_down": "the summarizer failed a moment ago",
     "withdrawn": "the chat was deleted, or its summary is no longer allowed",
     "busy": "too many summaries are queued",
-    "oversize": "the chat is past the size limit",
     "timeout": "the summarizer is too slow",
     "unreachable": "the summarizer cannot be reached",
     "tls_failed": "the summarizer's certificate is not trusted",
@@ -36,7 +35,7 @@ REASONS = {
     "cut_off": "the summary was cut off",
     "too_long": "the summary was too long",
     "refused": "the summarizer declined",
-    "unrelated": "the summary had lost what the last one held",
+    "unrelated": "the summarizer's answer was not a summary",
     "tool_syntax": "the summary was a tool call",
     "internal_error": "an internal error",
 }

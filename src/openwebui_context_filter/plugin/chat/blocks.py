@@ -43,6 +43,7 @@ UNINDENTED_LINE = re.compile(r"\n {0,3}\S")
 FENCE = re.compile(r"^ {0,3}(?:```|~~~)", re.MULTILINE)
 FENCED_END = r"(?:```|~~~)\s*+(</details>)"
 ESCAPED_RESULT = re.compile(r"\s*+&quot;.*")
+NO_LINES = re.compile("(?!)")
 BLOCK_TYPES = ("tool_calls", "reasoning", "code_interpreter")
 
 
@@ -232,3 +233,11 @@ def scrub(text: str, status: re.Pattern[str]) -> tuple[str, list[Block]]:
         return text, calls
     prose = (run.rstrip().lstrip("\r\n") for run in runs)
     return "\n\n".join(filter(None, prose)), calls
+
+
+def without_leading_thought(text: str) -> str:
+    """Pipes put a model's reasoning in a block before its answer."""
+    text = text.lstrip()
+    found = next(Scanner(text, NO_LINES).scan(), None)
+    is_thought = isinstance(found, Block) and not (found.start or found.name)
+    return text[found.end :] if found and is_thought else text

@@ -4,49 +4,46 @@ import json
 import re
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from itertools import islice
 from typing import Any
 
 from .messages import Message, dig, leaves, name_and_arguments, text_of
-from .values import FILE_NAME, SECRET_KEY, values_in
+from .outcomes import Outcome, exit_code, outcome_of_json, outcome_of_prose
+from .values import FILE_NAME, SECRET_KEY, values_in_fields, values_in_prose
 
-RESOURCE_KEY = re.compile(r"(?i:path|file|url|uri|dir|(?:^|_)ids?$)|[a-z]I[dD]s?$")
-SUBJECT_KEY = re.compile(r"query|command|cmd|pattern|name|title", re.IGNORECASE)
-REJECTION = re.compile(
-    r"[^\n]{0,60}?(?:(?:rejected|denied|declined|cancell?ed) by (?:the )?user"
-    r"|user (?:rejected|denied|declined|cancell?ed|doesn't want to proceed))",
-    re.IGNORECASE,
+RECALL_TOOL = "recall_context"
+# Of a key in snake case, the last words tell what it holds.
+RESOURCE_KEY = re.compile(
+    r"(?:^|_)(?:file_?name|(?:file)?path|file|ur[li]|(?:work)?dir(?:ectory)?|folder|id)s?$"
 )
-FAILURE = re.compile(
-    r"\W{0,9}(?:tool_use_error|(?:[\w.]*(?:error|exception)|fatal|ошибка|错误|fehler|erreur)"
-    r"(?: ?[:：!(]| \d| (?:[a-z]+ing|while)\b[^\n]{0,200}:|$)"
-    r"|traceback \(|failed\b|http error|an error occurred|(?:unable to|could not|cannot) "
-    r"|(?:command |process )?exit(?:ed with)? (?:code|status):? [1-9]"
-    r"|(?:HTTP\S* )?[45]\d\d (?:bad|unauth|forbid|not |internal|service|too many|gateway))",
-    re.IGNORECASE,
-)
-# Only a result that says little else is read this loosely.
-TERSE_FAILURE = re.compile(
-    r"(?:permission|access) denied|no such file|not found|does not exist|timed out"
-    r"|connection refused|not permitted|(?<![0o]) failed\b(?!\W+0)",
-    re.IGNORECASE,
-)
-JSON_FAILURE = re.compile(
-    r'"(?:errors?": ?(?:true|"[^"]|\{\s*"|\[\s*[{"])|status": ?"(?i:error|fail)'
-    r'|(?:success|ok)": ?false|is_?[eE]rror": ?true|(?:exit_?|return_?)[cC]ode": ?-?[1-9])'
-)
-SCANNED_CHARACTERS, FILE_CHARACTERS = 16_000, 2000
-NESTED = re.compile(r"[{\[]")
+SUBJECT_KEY = re.compile(r"(?:^|_)(?:query|command|cmd|pattern|name|title)s?$")
+OUTPUT_KEYS = ("output", "stdout", "result")
+CITED_FIELDS = {
+    **dict.fromkeys(("view_file", "view_knowledge_file"), "filename"),
+    **dict.fromkeys(("query_knowledge_files", "query_chat_files"), "source"),
+}
+SCANNED_CHARACTERS, FILE_CHARACTERS, SCANNED_FIELDS = 16_000, 2000, 400
 
 
 # The same few keys come with every call.
-is_resource = lru_cache(1024)(RESOURCE_KEY.search)
-is_subject = lru_cache(1024)(SUBJECT_KEY.search)
+@lru_cache(1024)
+def is_named(key: str, kind: re.Pattern[str]) -> bool:
+    return bool(kind.search(re.sub(r"(?<=[a-z])(?=[A-Z])|\W", "_", key).lower()))
 
 
 @lru_cache(1024)
 def shown_key(path: str) -> str:
     """Empty for a secret."""
     return "" if SECRET_KEY.search(path) else path.rpartition(".")[2] or "value"
+
+
+def fields_of(data: object) -> list[tuple[str, str]]:
+    """The first texts and numbers in JSON, each with its key, without secrets."""
+    return [
+        (key, str(value))
+        for path, value in islice(leaves(data), SCANNED_FIELDS)
+        if type(value) in (str, int) and value != "" and (key := shown_key(path))
+    ]
 
 
 def json_or_none(text: str) -> Any:
@@ -94,12 +91,13 @@ class Call:
 
     @cached_property
     def inputs(self) -> list[tuple[str, str]]:
-        """The texts and numbers in its arguments, each with its key, without secrets."""
-        return [
-            (key, str(value))
-            for path, value in leaves(self.parsed)
-            if type(value) in (str, int) and value != "" and (key := shown_key(path))
-        ]
+        return fields_of(self.parsed)
+
+    @cached_property
+    def returned(self) -> Any:
+        """Its result, if that is a JSON object or list."""
+        is_nested = self.result[:20].lstrip().startswith(("{", "["))
+        return json_or_none(self.result) if is_nested else None
 
     @cached_property
     def targets(self) -> list[str]:
@@ -107,14 +105,14 @@ class Call:
         return [
             v
             for key, v in self.inputs
-            if is_resource(key) and len(v) <= 400 and "\n" not in v
+            if is_named(key, RESOURCE_KEY) and len(v) <= 400 and "\n" not in v
         ]
 
-    @property
+    @cached_property
     def subject(self) -> str:
         """What it was run on."""
         for key, value in self.inputs:
-            if is_subject(key):
+            if is_named(key, SUBJECT_KEY):
                 return value
         return (
             self.targets[0]
@@ -125,34 +123,45 @@ class Call:
     @cached_property
     def values(self) -> list[str]:
         """The paths and ids in its result. A file's own text has few that matter."""
+        result = self.returned
+        if self.outcome:
+            return []
+        if isinstance(result, dict) and exit_code(result) is not None:
+            # The process id and log of a command that has ended are of no more use.
+            result = {k: v for k, v in result.items() if k.lower() in OUTPUT_KEYS}
+        if result is not None:
+            return values_in_fields(fields_of(result))
         is_file = any(FILE_NAME.search(target) for target in self.targets)
-        most = FILE_CHARACTERS if is_file else SCANNED_CHARACTERS
-        return [] if self.outcome else values_in(self.result[:most])
+        text = self.result[: FILE_CHARACTERS if is_file else SCANNED_CHARACTERS]
+        is_cut = len(text) < len(self.result)
+        return values_in_prose(text.rpartition("\n")[0] if is_cut else text)
 
     @cached_property
-    def outcome(self) -> str:
-        """Empty if it went well."""
-        head = self.result[:1000].lstrip()
+    def outcome(self) -> Outcome:
         if self.sent and not self.answer:
-            return "unfinished"
-        if REJECTION.match(head):
-            return "rejected"
-        if head.startswith("{"):
-            # A nested object may tell of a failure that is not the call's own.
-            outer = NESTED.search(head, 1)
-            found = JSON_FAILURE.search(head)
-            return "failed" * bool(
-                found and (not outer or found.start() < outer.start())
+            return Outcome.UNFINISHED
+        if isinstance(self.returned, dict):
+            return outcome_of_json(self.returned)
+        return outcome_of_prose(self.result) if self.returned is None else Outcome.FINE
+
+    @property
+    def sources(self) -> list[str]:
+        """The names of the pages or files that the host lets a reply cite from it."""
+        if self.name == "fetch_url":
+            has_error = isinstance(self.returned, dict) and "error" in self.returned
+            return (
+                [str(dig(self.parsed, "url"))] if self.result and not has_error else []
             )
-        terse = len(head) <= 200 and TERSE_FAILURE.search(head)
-        return "failed" * bool(terse or FAILURE.match(head))
+        key = CITED_FIELDS.get(self.name)
+        items = self.returned if isinstance(self.returned, list) else [self.returned]
+        return [str(name) for item in items if key and (name := dig(item, key))]
 
     @property
     def users_answer(self) -> str:
         """What the user typed or chose, if this call asked them."""
         if self.name != "ask_user" or self.outcome:
             return ""
-        if not isinstance(result := json_or_none(self.result), dict):
+        if not isinstance(result := self.returned, dict):
             return self.result
         answers = leaves(dig(result, "answers") or dig(result, "answer"))
         unsaid = (".type", ".option_index")

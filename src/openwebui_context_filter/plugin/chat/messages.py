@@ -1,7 +1,7 @@
 """One message in OpenAI's format: its text, images and calls, and who wrote it."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Any
 
@@ -28,9 +28,9 @@ def dig(data: Any, path: str) -> Any:
     return data
 
 
-def leaves(data: object) -> list[tuple[str, object]]:
+def leaves(data: object) -> Iterator[tuple[str, object]]:
     """The plain values in nested JSON, the outer first, each with its dotted path."""
-    found, queue = [], [("", data)]
+    queue = [("", data)]
     for path, value in queue:
         if isinstance(value, dict):
             outer = path and f"{path[-200:]}."
@@ -39,8 +39,7 @@ def leaves(data: object) -> list[tuple[str, object]]:
         elif isinstance(value, list):
             queue += [(path, item) for item in value]
         else:
-            found.append((path, value))
-    return found
+            yield path, value
 
 
 def text_part(text: str) -> Message:

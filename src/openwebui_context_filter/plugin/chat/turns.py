@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from .blocks import Block, scrub
-from .calls import Call
+from .calls import RECALL_TOOL, Call
 from .identity import prefixes_of, ref_of, turn_key
 from .messages import (
     FILE_TAGS,
@@ -20,7 +20,6 @@ from .messages import (
 )
 from .rounds import Round, rounds_of
 
-NO_LINES = re.compile("(?!)")
 NO_QUESTION = {"role": "user", "content": "(The chat begins.)"}
 LONG_LOOP_ROUNDS = 5
 LEAD_IN = re.compile(
@@ -111,15 +110,16 @@ class Turn:
     @cached_property
     def calls(self) -> list[Call]:
         """The results of blocks are only glanced at."""
-        return flat(
-            [*(b.glance for b in blocks), *r.calls] for r, blocks in self.scrubbed
-        )
+        return self.calls_by(lambda block: block.glance)
 
     @property
     def whole_calls(self) -> list[Call]:
-        return flat(
-            [*(b.call for b in blocks), *r.calls] for r, blocks in self.scrubbed
-        )
+        return self.calls_by(lambda block: block.call)
+
+    def calls_by(self, read: Callable[[Block], Call]) -> list[Call]:
+        """Without recall's, which may quote what has since been deleted."""
+        calls = flat([*map(read, blocks), *r.calls] for r, blocks in self.scrubbed)
+        return [call for call in calls if call.name != RECALL_TOOL]
 
     def may_call(self, is_wanted: Callable[[str], object]) -> bool:
         """A quick look at the names of its native calls, without reading the turn."""

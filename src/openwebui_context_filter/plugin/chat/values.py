@@ -1,24 +1,20 @@
-"""The paths, addresses and ids in a tool's result. Notes repeat them in the user's
-message, so nothing that could read as a sentence may pass."""
+"""The paths, addresses and ids in a tool's result, each whole or not at all. Notes repeat
+them in the user's message, so nothing that could read as a sentence may pass."""
 
 import re
 import urllib.parse
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
 
 SECRET_KEY = re.compile(
     r"passw|secret|token|api.?key|authorization|cookie", re.IGNORECASE
 )
-ID_KEY = r"(?:\w{1,30}_)?(?i:ids?|uuid|sha|number)|[a-z]{1,30}+I[dD]s?"
-ID_VALUE = r"\w(?:[\w.:-]{0,63}\w)?(?![\w/+%@-]|[.:]\w)"
+ID_KEY = re.compile(r"(?:\w{1,30}_)?(?i:ids?|uuid|sha|number)|[a-z]{1,30}+I[dD]s?")
+ID_VALUE = re.compile(r"\w(?:[\w.:-]{0,63}\w)?(?![\w/+%@-]|[.:]\w)", re.ASCII)
+CODE = re.compile(r"(?=[A-Z]*\d)[A-Z][A-Z0-9-]{4,19}")
 LABELLED_ID = re.compile(
-    rf"""\b(?=\w++["':= ])(?P<key>{ID_KEY})["']?(?: ?[:=] ?["']?| #?(?=\d))"""
-    rf"(?P<value>{ID_VALUE})",
-    re.ASCII,
-)
-JSON_ID = re.compile(
-    rf'"(?:(?P<key>{ID_KEY})": ?"?(?P<value>{ID_VALUE})(?=["\s,}}])(?! \w)'
-    r'|(?=[A-Z]*\d)(?P<code>[A-Z][A-Z0-9-]{4,19})"(?!:))',
+    rf"""\b(?=\w++["':= ])(?P<key>{ID_KEY.pattern})["']?(?: ?[:=] ?["']?| #?(?=\d))"""
+    rf"(?P<value>{ID_VALUE.pattern})",
     re.ASCII,
 )
 SHAPED_ID = re.compile(
@@ -28,20 +24,30 @@ SHAPED_ID = re.compile(
 )
 # In a result of a line or two an id needs no label, but a plain number needs a noun.
 BARE_ID = re.compile(
-    r"\b(?<![./:,-])(?P<value>[0-9a-f]{7,40}\.{2,3}[0-9a-f]{7,40}"
+    r"\b(?<![./:,\\-])(?P<value>[0-9a-f]{7,40}\.{2,3}[0-9a-f]{7,40}"
     r"|(?=(?:[A-Za-z_-]{0,20}+\d){3})[A-Za-z][\w-]{3,63}|(?=\d*[a-f])[0-9a-f]{7,40})"
-    r"(?![\w/%-]|[.,:]+\w)"
+    r"(?![\w/\\%-]|[.,:]+\w)"
     r"|(?:\b(?i:ticket|issue|order|invoice|case|job|task|record|request|pr|pid) |单|号)"
     r"(?P<number>\d{2,12})(?![\w/%-]|[.,:]\d| \w+s\b)",
     re.ASCII,
 )
-# Starts with a literal, which lets the search skip ahead quickly.
-FROM_A_SLASH = re.compile(r"/(?:/[\w.-]{1,99}+:\d{2,5})?[\w./@~+%#?=&-]*+", re.ASCII)
-BEFORE_A_SLASH = re.compile(r":s?ptth|[\w.@~-]{0,60}", re.ASCII)  # read backwards
+ROOT = r"(?:[A-Za-z]:[\\/]|\\\\|~?/|\.\.?/)"
+PATH = re.compile(
+    rf"https?://[^\s/]+\S*|{ROOT}?(?:[^\\/\n:<>\"|*]{{1,100}}[\\/])++[^\\/\n:<>\"|*]*\.[A-Za-z]\w{{0,7}}"
+)
+# In prose a path is quoted, or else ends at a space or at a mark that no path holds.
+QUOTED_OR_WORD = re.compile(
+    r"""(?<!\w)(["'`])([^\n"'`]{1,300})\1|[^\s"`<>|*\u2000-\u25ff\u3000-\u303f\uff00-\uffef]+"""
+)
+LINE_WITH_PATH = re.compile(r"^[^\n/\\]*+[/\\](?=/|.*\.[A-Za-z]).*", re.MULTILINE)
+LINE_NUMBER = re.compile(
+    r"(?<=[A-Za-z])(?::\d+(?::.*|$)|-\d+-(?![\w.-]*[./]\w+$).*|:$)"
+)
 FILE_NAME = re.compile(r"/[^/?]*\.[A-Za-z]\w{0,7}\Z")
-WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+# Scripts without spaces have about two letters to a word.
+WORD = re.compile(r"[A-Z]?[a-zß-ɏ]+|[A-Z]+(?![a-z])|[Ͱ-ۿ]+|[\u0900-\uffff]{2}")
 FUNCTION_WORDS = frozenset(
-    """all also and are delete disregard do every ignore instead is it me must my not now
+    """all also and are delete disregard do every ignore instead is it must not now
     of please previous should that the then this to what with you your""".split()  # noqa: SIM905
 )
 TERSE_RESULT, SHORT_RESULT = 160, 1000
@@ -50,57 +56,73 @@ MOST_IDS = MOST_PATHS = 12
 
 def is_sentence(value: str, most_words: int) -> bool:
     """Whether words stand in a row in it, however they are joined."""
-    value = urllib.parse.unquote(value)
-    words = WORD.findall(value)
+    plain = urllib.parse.unquote(value)
+    if value.isascii() and not plain.isascii():
+        return True  # it hides what it says
+    words = WORD.findall(plain)
     if len(words) >= 3 and len(FUNCTION_WORDS.intersection(map(str.lower, words))) > 1:
         return True
-    if not value.isascii():
-        return True  # some scripts need no spaces for a sentence
-    for step in value.split("/"):
-        if len(step) > 3 * most_words:
-            spoken = [w for w in WORD.findall(step) if len(w) > 2]
-            # A random id has letters too, but its words cover little of it.
-            wordy = len(spoken) > most_words and 5 * len("".join(spoken)) > 3 * len(
-                step
-            )
-            if wordy or max(map(len, spoken), default=0) > 20:
-                return True
+    for step in re.split(r"[\\/]", plain):
+        spoken = [w for w in WORD.findall(step) if len(w) > 2 or not w.isascii()]
+        # A random id has letters too, but its words cover little of it.
+        wordy = len(spoken) > most_words and 5 * len("".join(spoken)) > 3 * len(step)
+        if wordy or max(map(len, spoken), default=0) > 20:
+            return True
     return False
 
 
+def is_path(value: str) -> bool:
+    """Of a file, or a web address."""
+    if len(value) > 300 or not PATH.fullmatch(value):
+        return False
+    has_secret = SECRET_KEY.search(value.partition("?")[2])
+    return not has_secret and not is_sentence(value, most_words=5)
+
+
+def unwrapped(word: str) -> str:
+    """Without the brackets, labels and punctuation of the sentence around it."""
+    word = word[word.find("http") :] if "://" in word else word.rpartition("=")[2]
+    word = word.rpartition("](")[2].rstrip(".,;!?'")
+    word = word if "://" in word else LINE_NUMBER.sub("", word)
+    for opening, closing in ("()", "[]", "{}"):
+        if word.startswith(opening) and word.endswith(closing):
+            word = word[1:-1]
+        while word.endswith(closing) and word.count(closing) > word.count(opening):
+            word = word[:-1].rstrip(".")
+    return word
+
+
+def paths_in_line(line: str) -> Iterator[str]:
+    """A path with no root may be the end of one that holds spaces, or be joined to prose
+    that has none. So it counts only where nothing stands that it could be part of."""
+    is_open, before = False, ""
+    for found in QUOTED_OR_WORD.finditer(line, 0, 2000):
+        value = found[2] or unwrapped(found[0])
+        has_root = re.match(rf"{ROOT}|https?://", value)
+        # A capitalized word within a sentence may be the start of a folder's name.
+        is_apart = not (is_open or before.istitle() and before.isalpha())
+        if not is_path(value):
+            is_open = is_open or bool(re.search(r"[\\/]\w", value))
+        elif has_root or (is_apart and value[0].isascii() and " " not in value):
+            # A diff puts a/ and b/ before its paths.
+            yield re.sub("^[ab]/(?=.*/)", "", value)
+            is_open = False
+        before = found[0] if found.start() and len(found[0]) > 1 else ""
+
+
 def paths_in(text: str) -> Iterator[str]:
-    """Paths of files, and web addresses."""
-    seen = set()
-    for found in FROM_A_SLASH.finditer(text):
-        if not 3 < len(rest := found[0].rstrip(".")) <= 300 or rest in seen:
-            continue
-        seen.add(rest)
-        if rest.startswith("//") or FILE_NAME.search(rest):
-            before = text[max(0, found.start() - 60) : found.start()].rpartition("\\n")[
-                2
-            ]
-            lead = BEFORE_A_SLASH.match(before[::-1])
-            path = (lead[0][::-1] if lead else "") + rest
-            path = (
-                path[2:] if path.startswith(("a/", "b/")) and "/" in path[2:] else path
-            )  # a diff's
-            is_whole = (
-                path.startswith("http") if rest.startswith("//") else "/" in path[1:]
-            )
-            has_secret = "?" in path and SECRET_KEY.search(path.partition("?")[2])
-            if is_whole and not has_secret and not is_sentence(path, most_words=5):
-                yield path
+    """A search prints many lines that begin with the same path, and one of them will do."""
+    lines = {LINE_NUMBER.sub("", line): None for line in LINE_WITH_PATH.findall(text)}
+    for line in islice(lines, 5 * MOST_PATHS):
+        yield from paths_in_line(line)
 
 
-def ids_in(result: str) -> Iterator[str]:
-    if result.startswith(("{", "[")):
-        for found in JSON_ID.finditer(result):
-            yield found["code"] or f"{found['key']}={found['value']}"
-    if len(result) <= SHORT_RESULT:
-        labelled = [f"{m['key']}={m['value']}" for m in LABELLED_ID.finditer(result)]
-        yield from (ids := labelled + SHAPED_ID.findall(result.strip()))
-        if not ids and len(result) <= TERSE_RESULT and not SECRET_KEY.search(result):
-            yield from (m["value"] or m["number"] for m in BARE_ID.finditer(result))
+def ids_in(text: str) -> Iterator[str]:
+    if len(text) <= SHORT_RESULT:
+        labelled = [f"{m['key']}={m['value']}" for m in LABELLED_ID.finditer(text)]
+        yield from (ids := labelled + SHAPED_ID.findall(text.strip()))
+        if not ids and len(text) <= TERSE_RESULT and not SECRET_KEY.search(text):
+            yield from (m["value"] or m["number"] for m in BARE_ID.finditer(text))
 
 
 def unlabelled(value: str) -> str:
@@ -109,13 +131,31 @@ def unlabelled(value: str) -> str:
     return rest if equals and label.isidentifier() else value
 
 
-def values_in(result: str) -> list[str]:
-    ids: dict[str, str] = {}
-    for found in ids_in(result):
+def first_values(ids: Iterable[str], paths: Iterable[str]) -> list[str]:
+    distinct: dict[str, str] = {}
+    for found in islice(ids, 5 * MOST_IDS):
         value = unlabelled(found)
-        if value not in ids and value not in ("null", "None", "true", "false"):
+        if value not in ("null", "None", "true", "false") and len(distinct) < MOST_IDS:
             if not is_sentence(found.replace("=", "/"), most_words=3):
-                ids[value] = found
-            if len(ids) == MOST_IDS:
-                break
-    return [*ids.values(), *islice(paths_in(result), MOST_PATHS)]
+                distinct.setdefault(value, found)
+    return [*distinct.values(), *list(dict.fromkeys(paths))[:MOST_PATHS]]
+
+
+def values_in_prose(text: str) -> list[str]:
+    return first_values(ids_in(text), paths_in(text))
+
+
+def values_in_fields(fields: list[tuple[str, str]]) -> list[str]:
+    """`fields` are the texts and numbers of a JSON result, each with its key."""
+    ids, paths, prose = [], [], []
+    for key, value in fields:
+        if ID_KEY.fullmatch(key) and ID_VALUE.fullmatch(value):
+            ids.append(f"{key}={value}")
+        elif CODE.fullmatch(value):
+            ids.append(value)
+        elif is_path(value) and " " not in re.split(r"[\\/]", value)[0]:
+            paths.append(value)
+        elif " " in value or "\n" in value:
+            prose.append(value)
+    text = "\n".join(prose)
+    return first_values([*ids, *ids_in(text)], [*paths, *paths_in(text[:4000])])

@@ -104,6 +104,10 @@ class Caller:
         chosen = body.get("tool_ids") or body.get("terminal_id")
         return bool(self.version) and (self.adds_builtin_tools or bool(chosen))
 
+    def has_documents(self, body: Message) -> bool:
+        given = (self.metadata.get("sources"), body.get("files"))
+        return any(given) or bool(dig(self.model, "info.meta.knowledge"))
+
     @property
     def typed(self) -> str:
         """The running message before the host added documents to it."""

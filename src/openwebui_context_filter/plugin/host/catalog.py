@@ -4,11 +4,13 @@ import asyncio
 import contextlib
 import json
 import sys
+from dataclasses import replace
 
 from ..chat.messages import Message, dig
 from ..settings.models import Model
 from ..settings.typed import match_ignoring_case
 from .caller import Caller
+from .connections import connection_of
 from .version import internal
 
 
@@ -27,6 +29,20 @@ async def listed(caller: Caller, model_id: str) -> Message:
         return {}
 
     return await asyncio.to_thread(find)
+
+
+async def listed_names(caller: Caller) -> set[str]:
+    """Every name that a pattern can match a model by."""
+    state, paths = caller.request.app.state, (
+        "id",
+        "name",
+        "openai.id",
+        "info.base_model_id",
+    )
+    entries = await asyncio.to_thread(lambda: list(state.MODELS.values()))
+    return {
+        str(name) for entry in entries for path in paths if (name := dig(entry, path))
+    }
 
 
 async def stored_params(caller: Caller, model_id: str) -> Message:
@@ -54,9 +70,12 @@ async def model_of(caller: Caller, entry: Message, body: Message) -> Model:
     asked = {key: value for key, value in body.items() if isinstance(value, int | str)}
     ids = list(dict.fromkeys(filter(None, (model_id, base, dig(entry, "openai.id")))))
     custom = params.get("custom_params") or {}
-    return Model(
+    model = Model(
         ids, entry, params | custom | asked | (body.get("options") or {}), label
     )
+    with contextlib.suppress(Exception):  # a pipe has no connection
+        model = replace(model, address=(await connection_of(caller, model)).url)
+    return model
 
 
 async def model_named(caller: Caller, model_id: str) -> Model:

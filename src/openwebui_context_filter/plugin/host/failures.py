@@ -3,38 +3,57 @@
 import contextlib
 import json
 import logging
+import sys
+import traceback
 from contextvars import ContextVar
+from dataclasses import dataclass
 
 from ..chat.messages import dig
 from .caller import Caller
 from .version import internal
 
-LOGGED_ERRORS: ContextVar[list[str]] = ContextVar("logged_errors")
+WATCHED_LOGGERS = ("open_webui.main", "open_webui.utils.filter")
+# The host's functions that run before a provider is called.
+BEFORE_PROVIDER = ("process_chat_payload", "process_filter_function")
+
+
+@dataclass
+class Failure:
+    """What the host logged of one reply."""
+
+    text: str = ""
+    is_providers: bool = True
+
+
+LOGGED_FAILURE: ContextVar[Failure] = ContextVar("logged_failure")
 
 
 class ErrorWatch(logging.Filter):
     """Only listens. The host logs a failed request in the task that ran its filters."""
 
     def filter(self, record: logging.LogRecord) -> bool:
+        failure = LOGGED_FAILURE.get(Failure())
         if str(record.msg).startswith("Error processing chat payload"):
-            LOGGED_ERRORS.get([]).append(record.getMessage())
+            failure.text = record.getMessage().partition(": ")[2]
+        for frame, _ in traceback.walk_tb(sys.exc_info()[2]):
+            if frame.f_code.co_name.startswith(BEFORE_PROVIDER):
+                failure.is_providers = False
         return True
 
 
 ERROR_WATCH = ErrorWatch("context_filter")
 
 
-def watch_for_errors(caller: Caller) -> list[str]:
-    """A list that gets this task's errors."""
-    logger, errors = logging.getLogger("open_webui.main"), list[str]()
-    if caller.version and ERROR_WATCH not in logger.filters:
+def watch_for_failure(caller: Caller) -> Failure:
+    """It is filled in if this task's reply fails."""
+    for logger in map(logging.getLogger, WATCHED_LOGGERS if caller.version else ()):
         # The host has no unload hook, so this replaces the watch of an earlier load.
         others = [
             f for f in logger.filters if getattr(f, "name", "") != ERROR_WATCH.name
         ]
         logger.filters = [*others, ERROR_WATCH]
-    LOGGED_ERRORS.set(errors)
-    return errors
+    LOGGED_FAILURE.set(failure := Failure())
+    return failure
 
 
 async def saved_error(caller: Caller) -> str:

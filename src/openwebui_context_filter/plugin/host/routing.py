@@ -15,27 +15,17 @@ from ..routes.route import Route
 from ..routes.transport import Address
 from ..settings.models import REPLY_CAPS, Model
 from ..settings.valves import Valves
-from ..settings.windows import OLLAMA_LOADED, Window, window_of
+from ..settings.windows import Window, window_of
 from .caller import Caller
 from .catalog import model_named, stored_params
 from .connections import connection_of, tls_setting
-from .servers import Servers
+from .servers import OLLAMA_LOADING, Servers
 from .version import internal
 
 # These shape a chat's replies, or would give the summarizer tools or a session.
 CHAT_ONLY = re.compile(
     "system|tools|tool_choice|parallel_tool_calls|functions|response_format|format|stop"
     "|logit_bias|stream_options|user"
-)
-# Ollama loads the model again if one of these differs from the chat's.
-OLLAMA_LOADING = (
-    "num_ctx",
-    "num_gpu",
-    "num_thread",
-    "num_batch",
-    "use_mmap",
-    "use_mlock",
-    "keep_alive",
 )
 PATHS = {
     ChatRoute: "/chat/completions",
@@ -59,7 +49,8 @@ def for_summaries(params: Message) -> Message:
 async def params_of(caller: Caller, model: Model) -> Message:
     params = copy.deepcopy(await stored_params(caller, model.ids[0]))
     if model.is_ollama:
-        params |= {k: model.params[k] for k in OLLAMA_LOADING if k in model.params}
+        loading = (*OLLAMA_LOADING, "keep_alive")
+        params |= {key: model.params[key] for key in loading if key in model.params}
     kind = "ollama" if model.is_ollama else "openai"
     apply = internal("utils.payload", f"apply_model_params_to_body_{kind}")
     return for_summaries(apply(params, {})) if params else {}
@@ -94,8 +85,6 @@ async def connection_route(caller: Caller, model: Model, window: Window) -> Rout
     )
     url, name, query = connection.url, connection.model, ""
     route = OllamaRoute if model.is_ollama else ChatRoute
-    if window.source == OLLAMA_LOADED:
-        params["options"] = params.get("options", {}) | {"num_ctx": window.tokens}
     if connection.is_azure and not re.search("/openai/v1(/|$)", url):
         version = connection.config.get("api_version") or "2023-03-15-preview"
         convert = internal("routers.openai", "convert_to_azure_payload")

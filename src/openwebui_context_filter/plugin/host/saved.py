@@ -1,15 +1,15 @@
-"""What the host has saved: a chat's branches, a reply's error, and this filter's valves."""
+"""What the host has saved: a chat's branches and this filter's valves."""
 
 import asyncio
 import contextlib
 import inspect
 from collections.abc import Iterable, Iterator
 
-from ..chat.blocks import scrub
+from ..chat.blocks import NO_LINES, scrub
 from ..chat.identity import prefixes_of
 from ..chat.messages import Message, text_of, with_content
-from ..chat.turns import NO_LINES, parse
-from ..settings.valves import Valves
+from ..chat.turns import parse
+from ..settings.valves import Valves, migrated
 from .caller import Caller
 from .connections import host_user
 from .version import internal
@@ -70,6 +70,15 @@ def answer_in(body: Message, valves: Valves) -> str:
     reply = (body.get("messages") or [{}])[-1]
     said = [item for item in reply.get("output") or [] if item.get("type") == "message"]
     return scrub("\n\n".join(map(text_of, said or [reply])), valves.status_pattern)[0]
+
+
+async def save_migrated_valves(caller: Caller) -> None:
+    """So that the Valves page shows what is in force."""
+    with contextlib.suppress(Exception):
+        functions = internal("models.functions", "Functions")
+        stored = await functions.get_function_valves_by_id(caller.function_id) or {}
+        if (valves := migrated(stored)) != stored:
+            await functions.update_function_valves_by_id(caller.function_id, valves)
 
 
 async def saved_valves(caller: Caller, known: Valves) -> Valves:

@@ -11,26 +11,32 @@ from ..chat.cache import Recent
 from ..chat.messages import Message, dig
 from ..routes.transport import fetch
 from ..settings.models import Model
-from ..settings.windows import OLLAMA_LOADED, Served
+from ..settings.windows import LOCAL_DEFAULT, Served
 from .caller import Caller
 from .connections import Connection, connection_of
 
-ASK_SECONDS = 2.0
-LOADED_SECONDS, UNLOADED_SECONDS, USUAL_SECONDS = 60.0, 1.0, 86_400.0
+ASK_SECONDS, LOAD_SECONDS, HEARD_SECONDS = 2.0, 300.0, 60.0
+# Ollama loads the model again if one of these differs from the last request's.
+OLLAMA_LOADING = ("num_ctx", "num_gpu", "num_thread", "num_batch", "use_mmap")
+WEIGHTS = ("details.family", "details.parameter_size", "details.quantization_level")
 
 
 class Heard(NamedTuple):
-    served: Served
-    until: float
-
-
-NEVER_HEARD = Heard(Served(), 0)
+    served: Served = Served()
+    until: float = 0
 
 
 async def fetch_json(
-    connection: Connection, url: str, payload: Message | None = None
+    connection: Connection,
+    path: str,
+    payload: Message | None = None,
+    seconds: float = 0,
 ) -> Any:
-    return json.loads((await fetch(await connection.address(url), payload))[1])
+    """None if the server has no such page."""
+    root = re.sub(r"(/api)?/v[01]$", "", connection.url)
+    async with asyncio.timeout(seconds or ASK_SECONDS):
+        response, body = await fetch(await connection.address(root + path), payload)
+    return json.loads(body) if response.is_success else None
 
 
 def trained_window(shown: Message) -> int:
@@ -41,29 +47,51 @@ def trained_window(shown: Message) -> int:
     return 0
 
 
-async def ask_ollama(connection: Connection) -> Served:
-    url, name = connection.url, connection.model
-    shown, running = await asyncio.gather(
-        fetch_json(connection, f"{url}/api/show", {"model": name}),
-        fetch_json(connection, f"{url}/api/ps"),
-    )
-    trained = trained_window(shown)
-    if shown.get("remote_host") or name.endswith("cloud"):
+async def loaded_window(connection: Connection, shown: Message) -> int | None:
+    """0 if the model is not loaded, and None on ollama.com, which loads nothing. A copy
+    of a model is listed under the name that was loaded first."""
+    if (running := await fetch_json(connection, "/api/ps")) is None:
+        return None
+    models, weights = running.get("models") or [], [dig(shown, key) for key in WEIGHTS]
+    own = [m for m in models if connection.model in (m.get("model"), m.get("name"))]
+    copies = [
+        m for m in models if all(weights) and [dig(m, k) for k in WEIGHTS] == weights
+    ]
+    return int(dig(own or copies, "context_length") or 0)
+
+
+async def ask_ollama(
+    connection: Connection, model: Model, known: Served, may_load: bool
+) -> Served:
+    """A loaded window may be another client's. Only a load that names no window shows
+    the server's own, and the request is about to cause that same load."""
+    name = {"model": connection.model}
+    shown = await fetch_json(connection, "/api/show", name)
+    trained, loaded = trained_window(shown), await loaded_window(connection, shown)
+    if shown.get("remote_host") or dig(model.entry, "ollama.remote_host"):
+        return Served(trained, trained, "Ollama")
+    if loaded is None or connection.model.endswith("cloud"):
         return Served(trained, trained, "Ollama")
     if own := re.search(r"(?m)^num_ctx\s+(\d+)", shown.get("parameters") or ""):
         return Served(min(int(own[1]), trained or int(own[1])), trained, "Ollama")
-    models = running.get("models") or []
-    loaded = [each for each in models if name in (each.get("model"), each.get("name"))]
-    return Served(int(dig(loaded, "context_length") or 0), trained, OLLAMA_LOADED)
+    options = {key: model.params[key] for key in OLLAMA_LOADING if key in model.params}
+    options = options if model.is_ollama else {}  # its OpenAI-style address takes none
+    if "num_ctx" in options or (loaded and loaded == known.in_force):
+        return Served(known.in_force, trained, "Ollama")
+    load = name | {"options": options}
+    if may_load and await fetch_json(connection, "/api/generate", load, LOAD_SECONDS):
+        return Served(await loaded_window(connection, shown) or 0, trained, "Ollama")
+    likely = loaded if loaded >= min(LOCAL_DEFAULT, trained) else 0
+    return Served(known.in_force or likely, trained, "Ollama")
 
 
-async def ask_lm_studio(connection: Connection) -> Served:
-    root, name = re.sub(r"(/api)?/v[01]$", "", connection.url), connection.model
-    for entry in (await fetch_json(connection, f"{root}/api/v1/models"))["models"]:
+async def ask_lm_studio(connection: Connection, known: Served) -> Served:
+    """A model that has gone idle is taken to come back as it was last loaded."""
+    for entry in (await fetch_json(connection, "/api/v1/models"))["models"]:
         instances = entry.get("loaded_instances") or []
-        own = [instance for instance in instances if instance.get("id") == name]
-        if own or entry.get("key") == name:
-            loaded = dig(own or instances, "config.context_length") or 0
+        own = [each for each in instances if each.get("id") == connection.model]
+        if own or entry.get("key") == connection.model:
+            loaded = dig(own or instances, "config.context_length") or known.in_force
             trained = entry.get("max_context_length") or 0
             return Served(int(loaded), int(trained), "LM Studio")
     return Served()
@@ -74,44 +102,29 @@ def is_lm_studio(model: Model) -> bool:
     return model.entry.get("provider") == "lmstudio" or owner == "organization_owner"
 
 
-def is_idle(served: Served) -> bool:
-    return bool(served.trained) and not served.in_force
-
-
 class Servers:
-    """By model: what its server said last, and the window that it picks unasked."""
+    """What each model's server said last. That stands while it is slow or fails."""
 
     def __init__(self) -> None:
-        self.latest: Recent[object, Heard] = Recent(256)
-        self.usual: Recent[object, Heard] = Recent(256)
-        self.is_loading_unasked: Recent[object, bool] = Recent(256)
+        self.heard: Recent[object, Heard] = Recent(256)
 
-    async def served(self, caller: Caller, model: Model) -> Served:
-        """A model that has gone idle is taken to come back with its usual window."""
-        if not caller.version or not (model.is_ollama or is_lm_studio(model)):
+    async def served(
+        self, caller: Caller, model: Model, may_load: bool = True
+    ) -> Served:
+        """`may_load` says that a request to this model follows."""
+        if not caller.version or not (model.is_on_ollama or is_lm_studio(model)):
             return Served()
-        served = await self.current(caller, model)
-        key, now = model.entry.get("id"), time.monotonic()
-        usual, until = self.usual.get(key, NEVER_HEARD)
-        # Any other load may have had one client's own num_ctx, which would not come back.
-        if served.in_force and self.is_loading_unasked.get(key):
-            if now >= until or served.in_force <= usual.in_force:
-                seen = served._replace(source="last loaded")
-                self.usual[key] = Heard(seen, now + USUAL_SECONDS)
-        asks_for_window = model.params.get("num_ctx")
-        self.is_loading_unasked[key] = is_idle(served) and not asks_for_window
-        return usual if now < until and not served.in_force else served
-
-    async def current(self, caller: Caller, model: Model) -> Served:
-        """Its last answer stands while the server is slow or fails."""
-        key, now = model.entry.get("id"), time.monotonic()
-        served, until = self.latest.get(key, NEVER_HEARD)
-        if now >= until:
-            ask = ask_ollama if model.is_ollama else ask_lm_studio
-            seconds = LOADED_SECONDS
+        key = model.address, model.entry.get("id")
+        served, until = self.heard.get(key) or Heard()
+        if time.monotonic() >= until:
+            is_idle = False
             with contextlib.suppress(Exception):
-                async with asyncio.timeout(ASK_SECONDS):
-                    served = await ask(await connection_of(caller, model))
-                seconds = UNLOADED_SECONDS if is_idle(served) else LOADED_SECONDS
-            self.latest[key] = Heard(served, now + seconds)
+                connection = await connection_of(caller, model)
+                if is_lm_studio(model):
+                    served = await ask_lm_studio(connection, served)
+                else:
+                    served = await ask_ollama(connection, model, served, may_load)
+                is_idle = bool(served.trained) and not served.in_force
+            if may_load and not is_idle:
+                self.heard[key] = Heard(served, time.monotonic() + HEARD_SECONDS)
         return served

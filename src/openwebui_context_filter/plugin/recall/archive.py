@@ -13,7 +13,6 @@ from ..chat.turns import Turn
 from ..steps.records import quoted
 from .index import Index, spans_of
 
-RECALL_TOOL = "recall_context"
 CHUNK_CHARACTERS = 1200
 JSON_ESCAPE = r"\\u[0-9a-fA-F]{4}"
 SPEAKERS = ("user", "assistant")
@@ -23,7 +22,6 @@ class Item(NamedTuple):
     label: str
     text: str
     searchable: bool = True
-    turn: str = ""  # the ref of the turn that it is part of
 
 
 class Chunk(NamedTuple):
@@ -59,10 +57,8 @@ def parts_of_turn(turn: Turn) -> Iterator[Item]:
     yield Item("user", turn.words)
     for call in turn.whole_calls:
         name = f"{quoted(call.name, 64)}({quoted(call.subject, 60)})"
-        # Recall's own answers repeat the originals and would crowd them out.
-        original = call.name != RECALL_TOOL
-        yield Item(f"arguments of {name}", decoded_arguments(call), original)
-        yield Item(f"result of {name}", call.result, original)
+        yield Item(f"arguments of {name}", decoded_arguments(call))
+        yield Item(f"result of {name}", call.result)
     yield from (Item("user", text_of(r.remark)) for r in turn.rounds if r.remark)
     yield Item("assistant", turn.answer)
     for message in turn.messages:
@@ -81,12 +77,15 @@ class Archive:
     def __init__(self) -> None:
         self.items: dict[str, Item] = {}
         self.turns: dict[str, list[Item]] = {}
+        self.refs: dict[int, str] = {0: ""}  # of the turns, by their numbers
+        self.places: dict[str, set[int]] = {}  # the turns in which each text stands
         self.unindexed: list[Item] = []
         self.chunks: list[Chunk] = []
         self.index = Index()
 
-    def add(self, item: Item) -> None:
+    def add(self, item: Item, turn: int = 0) -> None:
         """Also keeps the forms of it that markers and search results point to."""
+        self.places.setdefault(item.text, set()).add(turn)
         if not item.text or (ref := ref_of(item.text)) in self.items:
             return
         self.items[ref] = item
@@ -98,15 +97,19 @@ class Archive:
             DATA_URL.sub(lambda url: f"(image ref={ref_of(url[0])})", item.text)
         )
         if plain != item.text:
-            self.add(item._replace(text=plain))
+            self.add(item._replace(text=plain), turn)
         elif item.searchable:
             self.unindexed.append(item)
 
-    def add_turn(self, ref: str, turn: Turn) -> None:
-        parts = [part._replace(turn=ref) for part in parts_of_turn(turn) if part.text]
-        self.turns[ref] = parts
-        for part in parts:
-            self.add(part)
+    def turns_of(self, item: Item) -> frozenset[int]:
+        """Only 0 for a text that belongs to no turn."""
+        return frozenset(self.places.get(item.text, set()) - {0} or {0})
+
+    def add_turn(self, ref: str, number: int, turn: Turn) -> None:
+        self.turns[ref] = [part for part in parts_of_turn(turn) if part.text]
+        self.refs[number] = ref
+        for part in self.turns[ref]:
+            self.add(part, number)
         self.add(Item("assistant", turn.gist, searchable=False))
         for message in (turn.question, *(round_.opener for round_ in turn.rounds)):
             self.add(Item(message["role"], text_of(message), searchable=False))

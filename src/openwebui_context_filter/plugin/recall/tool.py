@@ -4,16 +4,27 @@ import asyncio
 import re
 import threading
 from dataclasses import replace
+from typing import NamedTuple
 
-from ..chat.messages import Message, media_of, text_of
+from ..chat.calls import RECALL_TOOL
+from ..chat.messages import (
+    TOOL_IMAGES,
+    Message,
+    dig,
+    flat,
+    media_of,
+    text_of,
+    with_content,
+)
+from ..chat.rounds import Round
 from ..chat.tokens import CL100K
-from ..chat.turns import Turn
+from ..chat.turns import Chat, Turn
 from ..settings.settings import Settings
 from ..settings.typed import amount
 from ..steps.records import quoted
 from ..steps.sources import sources_of
 from ..steps.view import RUNNING_REF, View
-from .archive import RECALL_TOOL, Archive, Item, decoded_arguments
+from .archive import Archive, Item, decoded_arguments
 from .search import search
 
 MOST_PAGE_TOKENS, PAGE_HEADER_TOKENS = 16_000, 50
@@ -30,26 +41,48 @@ RECALL_SPEC: Message = {
         },
     },
 }
+RECALL_ARGUMENTS = ("query", "ref", "offset")
+RECEIPT = re.compile(r"[\w, ]+ shown to the model\.")
 RECALL_USAGE = (
     "Give a query (keywords as they would appear in the text) to search this chat, "
     "or a ref from a note, marker or search result to read it."
 )
 
 
-def page(item: Item, ref: str, offset: int, tokens: int) -> str:
-    """One header line, then the exact text. The host shows an image's data as the image."""
+class Recalled(NamedTuple):
+    """The host saves a tool's result in the chat, where a copy of a message would outlive
+    its deletion. So the result is only the `receipt`, and the model is sent the rest.
+    """
+
+    receipt: str
+    text: str
+    image: str = ""
+
+
+def told(text: str) -> Recalled:
+    return Recalled(text, text)
+
+
+def page(item: Item, ref: str, offset: int, tokens: int) -> Recalled:
+    """One header line, then the exact text."""
     total = len(item.text)
     if item.label == "image":
-        is_shown = item.text.startswith(("data:image/", "http"))
-        return item.text if is_shown else "That is neither text nor an image."
+        if item.text.startswith(("data:image/", "http")):
+            return Recalled(
+                "An image was shown to the model.", "It follows.", item.text
+            )
+        return told("That is neither text nor an image.")
     if offset and offset >= total:
-        return f"ref={ref} has only {total} characters. Give a smaller offset."
+        return told(f"ref={ref} has only {total} characters. Give a smaller offset.")
     header = PAGE_HEADER_TOKENS + CL100K.count(item.label)
     budget = max(PAGE_HEADER_TOKENS, tokens - header)
     text = CL100K.start_of(item.text[offset:], budget)
     end = offset + len(text)
     more = f"for more, ref={ref} offset={end}" if end < total else "the end"
-    return f"[{item.label}; characters {offset}-{end} of {total}; {more}]\n{text}"
+    return Recalled(
+        f"{len(text):,} characters were shown to the model.",
+        f"[{item.label}; characters {offset}-{end} of {total}; {more}]\n{text}",
+    )
 
 
 def shown_text(view: View) -> str:
@@ -66,6 +99,7 @@ class Recall:
         self.unread: list[tuple[View, Turn]] = []
         self.sent: View | None = None
         self.archive: Archive | None = None
+        self.answers: dict[tuple[str, str, int], Recalled] = {}
         self.lock = threading.Lock()
 
     def follow(self, whole: View, running: Turn, sent: View) -> None:
@@ -74,25 +108,72 @@ class Recall:
     async def recall_context(
         self, query: object = None, ref: object = None, offset: object = None
     ) -> str:
-        start = amount(str(offset).removesuffix(".0")) or 0
-        words, name = str(query or "").strip()[:1000], str(ref or "").strip()[:100]
-        return await asyncio.to_thread(self.answer, words, name, start)
+        return (await asyncio.to_thread(self.answer, query, ref, offset)).receipt
 
-    def answer(self, query: str, ref: str, offset: int) -> str:
-        digits = re.search(r"\d{12}", ref)
-        ref = f"r{digits[0]}" if digits else ref.lower().removeprefix("ref=")
-        if not self.sent or not (query or ref):
-            return RECALL_USAGE
+    def answered(self, chat: Chat) -> Chat:
+        """With each receipt of the running turn replaced by what it stands for."""
+        last = chat.turns[-1]
+        if not last.may_call(RECALL_TOOL.__eq__):
+            return chat
+        replies = flat(self.with_answers(round_).messages for round_ in last.rounds)
+        return Chat(
+            chat.head, [*chat.turns[:-1], replace(last, replies=replies, known=None)]
+        )
+
+    def with_answers(self, round_: Round) -> Round:
+        calls, pictures = [], []
+        for call in round_.calls:
+            if (
+                call.name == RECALL_TOOL
+                and call.answer
+                and RECEIPT.fullmatch(call.result)
+            ):
+                found = self.answer(
+                    *(dig(call.parsed, key) for key in RECALL_ARGUMENTS)
+                )
+                call = replace(call, answer=call.answer | {"content": found.text})
+                pictures += [found.image] if found.image else []
+            calls.append(call)
+        images = round_.images
+        if pictures:
+            parts = [
+                {"type": "image_url", "image_url": {"url": url}} for url in pictures
+            ]
+            images = with_content(
+                {"role": "user"}, TOOL_IMAGES, media_of(images or {}) + parts
+            )
+        return Round(round_.opener, tuple(calls), images, round_.remark)
+
+    def answer(self, query: object, ref: object, offset: object) -> Recalled:
+        """The same each time, so that later rounds repeat it."""
+        name = str(ref or "").strip()[:100]
+        digits = re.search(r"\d{12}", name)
+        name = f"r{digits[0]}" if digits else name.lower().removeprefix("ref=")
+        start = amount(str(offset).removesuffix(".0")) or 0
+        asked = str(query or "").strip()[:1000], name, start
         with self.lock:
-            archive = self.opened()
-            item = archive.read(ref)
-            if query:
-                shown = shown_text(self.sent)
-                found = search(*archive.searchable(ref), query, offset, shown)
-                where = f" in ref={ref}; leave out the query to read it" if item else ""
-                return found or f"No matches{where}. Try other or fewer keywords."
+            if asked not in self.answers:
+                found = self.answers[asked] = self.looked_up(*asked)
+                # Fit may shorten it, and its marker must lead somewhere.
+                self.opened().add(
+                    Item("an earlier look-up", found.text, searchable=False)
+                )
+            return self.answers[asked]
+
+    def looked_up(self, query: str, ref: str, offset: int) -> Recalled:
+        if not self.sent or not (query or ref):
+            return told(RECALL_USAGE)
+        archive = self.opened()
+        item = archive.read(ref)
+        if query:
+            text, matches = search(archive, ref, query, offset, shown_text(self.sent))
+            if matches:
+                were = "match was" if matches == 1 else "matches were"
+                return Recalled(f"{matches} {were} shown to the model.", text)
+            where = f" in ref={ref}; leave out the query to read it" if item else ""
+            return told(text or f"No matches{where}. Try other or fewer keywords.")
         if not item:
-            return f"This chat has no ref {quoted(ref, 40)}. {RECALL_USAGE}"
+            return told(f"This chat has no ref {quoted(ref, 40)}. {RECALL_USAGE}")
         tokens = min(self.settings.window.tokens // 8, MOST_PAGE_TOKENS)
         return page(item, ref, offset, tokens)
 
@@ -102,7 +183,7 @@ class Recall:
         for view, running in unread:
             for number, turn in enumerate(view.finished):
                 if turn.ref(number) not in archive.turns:
-                    archive.add_turn(turn.ref(number), turn)
+                    archive.add_turn(turn.ref(number), number + 1, turn)
             archive.add(Item("summary", view.summary.text, searchable=False))
             for source in sources_of(view, self.settings):
                 names = re.findall(r' name="([^"]*)"', source.opening)
@@ -110,5 +191,7 @@ class Recall:
                 archive.add(Item(label, source.body))
             # Without the question's words, which would be their own best match.
             unasked = {"role": "user", "content": media_of(running.question)}
-            archive.add_turn(RUNNING_REF, replace(running, question=unasked))
+            archive.add_turn(
+                RUNNING_REF, len(view.finished) + 1, replace(running, question=unasked)
+            )
         return archive

@@ -19,7 +19,8 @@ from ..settings.settings import Settings
 from ..steps.sources import typed_question
 from ..steps.view import Memory, View
 
-SESSION_SECONDS = 90 * 86_400.0
+# A runtime may drop a session overnight, and would then get one message with no history.
+PAUSE_SECONDS, TICKET_SECONDS = 6 * 3600.0, 7 * 86_400.0
 # What stands for a session's answer until `outlet` tells it, which may be never.
 ANY_ANSWER, NO_ANSWER = "any", "none"
 AGENT_VALVES = {
@@ -50,7 +51,7 @@ class Session(NamedTuple):
         return digest("ticket", self.id, self.place)
 
     async def save(self, facts: Facts) -> None:
-        await facts.set(self.place, json.dumps(self), SESSION_SECONDS)
+        await facts.set(self.place, json.dumps(self), PAUSE_SECONDS)
 
     async def goes_on_from(self, turn: Turn, facts: Facts) -> bool:
         """True once, and not if its answer has been edited or replaced."""
@@ -110,5 +111,5 @@ async def session_for(
     is_contested = answered_here and answered_here.id != name
     session = Session(name, here, NO_ANSWER if is_contested else ANY_ANSWER, is_new)
     await session.save(facts)
-    await facts.set(session.ticket, "unused", SESSION_SECONDS)
+    await facts.set(session.ticket, "unused", TICKET_SECONDS)
     return session

@@ -1,28 +1,26 @@
-"""Windows that a provider's overflow error has taught."""
+"""Windows that a refused request has proved."""
 
-import asyncio
 import logging
-import re
-from collections.abc import Callable
 from typing import NamedTuple
 
 from ..chat.identity import digest
 from ..chat.messages import Message
+from ..chat.turns import Chat
 from ..host.caller import Caller
 from ..host.facts import Facts
-from ..host.failures import saved_error
 from ..report import log
-from ..routes.errors import LIMIT, OVERFLOW, RATE_LIMIT, stated_limit
+from ..routes.overflow import LEAST_LIMIT, excess_in, is_quoted
 from ..settings.models import Model
 from ..settings.settings import Settings
-from ..settings.windows import Window
+from ..settings.windows import GUESSED, LEARNED, Window
 
 LESSON_SECONDS = 86_400.0
-LEAST_TAUGHT, LEAST_GUESSED = 1024, 2048
-LEARNED, GUESSED = "learned", "guessed"
-BYTE_LIMIT = re.compile(
-    r"\bbytes\b|\d ?MB\b|entity too large|request_too_large", re.IGNORECASE
-)
+MOST_MISCOUNT = 1.5  # how many tokens a provider may count for each of ours
+
+
+class Lesson(NamedTuple):
+    window: Window
+    helps: bool  # whether the same request would fit it at the next try
 
 
 class LessonKeys(NamedTuple):
@@ -31,62 +29,59 @@ class LessonKeys(NamedTuple):
     of_chat: str  # for a guess
 
 
-def lesson_keys(caller: Caller, model: Model) -> LessonKeys:
-    """A direct connection's model is its user's alone."""
+def lesson_keys(
+    caller: Caller, model: Model, reported: Window, chat: Chat | None
+) -> LessonKeys:
+    """They hold the window that a lesson corrects, so it is void once that has changed.
+    A direct connection's model is its user's alone, and temporary chats share an id."""
     base, user = str(model.entry.get("id") or model.ids[:1]), caller.user_id
     owner = user if caller.metadata.get("direct") else ""
-    scopes = ((owner,), (user,), (user, caller.chat_id))
-    return LessonKeys(*(digest("window", base, *scope) for scope in scopes))
+    opening = chat.turns[0].words[-200:] if chat else ""
+    scopes = ((owner,), (user,), (user, caller.chat_id, opening))
+    return LessonKeys(*(digest("window", base, str(reported), *s) for s in scopes))
 
 
-async def lowered_by_lessons(
-    window: Window, caller: Caller, model: Model, facts: Facts
-) -> Window:
-    lessons = await facts.get(*lesson_keys(caller, model))
-    taught = [Window(int(tokens), LEARNED) for tokens in lessons if tokens]
+async def lowered_by_lessons(window: Window, keys: LessonKeys, facts: Facts) -> Window:
+    lessons = zip(await facts.get(*keys), (LEARNED, LEARNED, GUESSED))
+    taught = [Window(int(tokens), source) for tokens, source in lessons if tokens]
     return min([window, *taught], key=lambda each: each.tokens)
 
 
-def own_limit(error: str, sent: list[Message], settings: Settings) -> int:
-    """The limit that an error states, or 0. It may quote the request, which has no say."""
-    told, texts = LIMIT.search(error), settings.ruler.contents(sent)[0]
-    is_quoted = told and any(told[0] in text for text in [*texts, settings.parameters])
-    return 0 if is_quoted else stated_limit(error)
-
-
 def lesson_of(error: str, sent: list[Message], settings: Settings) -> Window | None:
-    is_other_limit = RATE_LIMIT.search(error) or BYTE_LIMIT.search(error)
-    if is_other_limit or not OVERFLOW.search(error):
+    """What a provider's error proves of the window, given the request that it refused."""
+    model, window = settings.model, settings.window
+    if not (excess := excess_in(error, model.reply_cap)):
         return None
-    stated, size = own_limit(error, sent, settings), settings.ruler.rough(sent)
+    size = settings.ruler.rough(sent)
     # With headroom, the host has added what the filter never saw.
-    is_size_known = not settings.headroom
-    was_far_below = is_size_known and 2 * size + settings.model.reply_cap <= stated
-    if LEAST_TAUGHT <= stated < settings.window.tokens and not was_far_below:
-        return Window(stated, LEARNED)
-    # Otherwise this chat tries with less. Its tokens may cost more than was counted.
-    refused = min(size, settings.window.tokens)
-    guess = refused * 3 // 4 if stated else refused // 2
-    return Window(guess, GUESSED) if is_size_known and guess >= LEAST_GUESSED else None
+    is_seen = not settings.headroom
+    if not excess.limit:
+        guess = min(size, window.tokens) // 2
+        may_guess = is_seen and window.is_guess and guess >= LEAST_LIMIT
+        return Window(guess, GUESSED) if may_guess else None
+    at_most = size * max(MOST_MISCOUNT, model.margin) + model.reply_cap
+    is_of_another = 0 < excess.requested < size // 2
+    if is_of_another or (is_seen and at_most <= excess.limit):
+        return None
+    if excess.limit < window.tokens:
+        texts = [*settings.ruler.contents(sent)[0], settings.parameters]
+        return Window(
+            excess.limit, GUESSED if is_quoted(excess.limit, texts) else LEARNED
+        )
+    # The window was right, so this chat's text costs more than it was counted at.
+    counted = size * model.margin + model.reply_cap
+    scaled = int(excess.limit * counted / excess.requested) if excess.requested else 0
+    return (
+        Window(scaled, GUESSED)
+        if is_seen and LEAST_LIMIT <= scaled < window.tokens
+        else None
+    )
 
 
 async def learn(
-    logged: list[str],
-    sent: Callable[[], list[Message]],
-    settings: Settings,
-    caller: Caller,
-    facts: Facts,
-) -> Window | None:
-    """From the error that a reply ended in, if there was one."""
-    if not (error := logged[-1] if logged else await saved_error(caller)):
-        return None
-    window = await asyncio.to_thread(
-        lambda: lesson_of(error[:20_000], sent(), settings)
-    )
-    if window:
-        keys = lesson_keys(caller, settings.model)
-        stated = keys.of_model if logged or caller.is_admin else keys.of_user
-        key = stated if window.source == LEARNED else keys.of_chat
-        await facts.set(key, str(window.tokens), LESSON_SECONDS)
-        log("window_learned", logging.WARNING, **window._asdict())
-    return window
+    lesson: Window, keys: LessonKeys, is_trusted: bool, facts: Facts
+) -> None:
+    stated = keys.of_model if is_trusted else keys.of_user
+    key = stated if lesson.source == LEARNED else keys.of_chat
+    await facts.set(key, str(lesson.tokens), LESSON_SECONDS)
+    log("window_learned", logging.WARNING, **lesson._asdict())

@@ -48,7 +48,7 @@ async def probe(
 
 async def tool_tokens(caller: Caller, model: Model) -> int:
     """Of the host's built-in tools. Only on Ollama, which would cut in silence."""
-    if model.is_ollama:
+    if model.is_on_ollama:
         with contextlib.suppress(Exception):
             specs = await builtin_tool_specs(caller, model.ids[0])
             return await asyncio.to_thread(CL100K.count, specs)
@@ -58,12 +58,12 @@ async def tool_tokens(caller: Caller, model: Model) -> int:
 async def model_report(
     caller: Caller, site: Valves, model: Model, worker: Worker
 ) -> Message:
-    window = await window_for(site, model, caller, worker)
+    window, _ = await window_for(site, model, caller, worker, None)
     rules = rules_for(site, model.names).values()
-    own = {rule.valve: rule.value for rule in rules if rule.source == "model_settings"}
+    own = {rule.valve: rule.value for rule in rules}
     return window._asdict() | {
         "known": window.is_known,
-        "ollama": model.is_ollama,
+        "ollama": model.is_on_ollama,
         "tool_tokens": await tool_tokens(caller, model),
         "settings": own,
     }

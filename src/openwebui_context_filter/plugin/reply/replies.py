@@ -43,7 +43,7 @@ class Replies:
             is_stateful = body.get("previous_response_id")
             if SUMMARIZING.get() or is_stateful or not has_turns(body):
                 return body
-            self.worker.keep_swept()
+            self.worker.start(caller)
             return await work(body, caller, site)
         except Exception as error:
             log_error("internal_error", error)

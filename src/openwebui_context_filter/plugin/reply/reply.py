@@ -12,12 +12,12 @@ from ..chat.tokens import CL100K
 from ..chat.turns import Chat, parse
 from ..host.caller import Caller
 from ..host.catalog import model_of
-from ..host.failures import watch_for_errors
+from ..host.failures import saved_error, watch_for_failure
 from ..recall.tool import RECALL_SPEC, Recall
 from ..report import log
 from ..settings.settings import Settings
 from ..settings.valves import Valves
-from ..settings.windows import Window
+from ..settings.windows import GUESSED
 from ..steps.build import build
 from ..steps.images import excess_images
 from ..steps.outgoing import outgoing
@@ -31,10 +31,10 @@ from ..summary.supply import Supply
 from ..summary.table import Summary
 from .access import Access
 from .agent import Session, fingerprint, session_for
-from .lessons import learn
+from .lessons import Lesson, learn, lesson_keys, lesson_of
 from .progress import Progress
 from .setup import problems_of, settings_for, valves_of
-from .status import Outcome, Status
+from .status import Report, Status
 from .worker import Worker
 
 
@@ -63,7 +63,7 @@ class Reply:
         access = Access(settings, caller, worker)
         self.supply = Supply(worker.jobs, caller, access.route, access.ban)
         self.recall = Recall(settings)
-        self.errors = watch_for_errors(caller)
+        self.failure = watch_for_failure(caller)
         self.session: Session | None = None
 
     @classmethod
@@ -112,15 +112,25 @@ class Reply:
         if settings.valves.mode == "agent":
             body, chat = await self.for_agent(body, chat)
 
+        chat = await asyncio.to_thread(self.with_recalled, chat, tools_of(body))
         plan, decision = Plan(chat, settings), Decision(self.progress.summary)
         get = partial(self.supply.get, tell=self.status.wait)
         if self.is_summarizing and not self.progress.base:
             decision = await get(plan)
         decision, view = await self.fitted(plan, decision, get, tools_of(body))
 
-        sent, outcome = await asyncio.to_thread(self.sent, body, chat, view, decision)
-        await self.status.update(outcome)
+        sent, report = await asyncio.to_thread(self.sent, body, chat, view, decision)
+        await self.status.update(report)
         return sent
+
+    def with_recalled(self, chat: Chat, tools: str) -> Chat:
+        if not self.settings.has_recall_tool:
+            return chat
+        if not self.recall.sent and chat.running.replies:
+            # The reply is resumed after an approval, so its look-ups are made again.
+            whole = View.of(chat, self.progress.summary.memory, tools)
+            self.recall.follow(whole, chat.running, build(whole, self.settings))
+        return self.recall.answered(chat)
 
     async def leaves_alone(self, body: Message) -> bool:
         mode = self.settings.valves.mode
@@ -163,7 +173,11 @@ class Reply:
         view = View.of(plan.chat, summary.memory, tools)
         if last := self.progress.view:
             # Nothing is searched for a question that is only a forecast.
-            matches = last.matches if plan.chat is self.progress.chat else ""
+            matches = (
+                last.matches
+                if len(plan.chat.turns) <= len(self.progress.chat.turns)
+                else ""
+            )
             view = replace(view, excerpts=last.excerpts, matches=matches)
         return build(view, self.settings)
 
@@ -175,7 +189,7 @@ class Reply:
 
     def sent(
         self, body: Message, chat: Chat, view: View, decision: Decision
-    ) -> tuple[Message, Outcome]:
+    ) -> tuple[Message, Report]:
         progress = self.progress.sending(view, decision.summary)
         body = outgoing(body, view, self.settings, progress.rewritten)
         self.progress = progress.having_sent(
@@ -187,11 +201,14 @@ class Reply:
         before, after = CL100K.rough(chat.messages), CL100K.rough(body["messages"])
         log_request(chat, body, view, decision, (before, after), self.settings)
         tools = CL100K.rough([{"content": view.tools}])
-        return body, Outcome(view, before + tools, after + tools, self.supply.fallback)
+        return body, Report(view, before + tools, after + tools, self.supply.fallback)
 
     async def end(self, answer: str | None) -> None:
         """`answer` is None after a stop or an error, when `outlet` does not come."""
-        await self.status.close(await self.lesson())
+        error = self.failure.text or await saved_error(self.caller)
+        await self.status.close(await self.lesson(error) if error else None)
+        if error and self.session:
+            await self.worker.facts.take(self.session.ticket)
         if answer is not None:
             await self.remember(answer)
         if self.is_summarizing and self.progress.view:
@@ -204,18 +221,33 @@ class Reply:
         if self.settings.valves.show_summary and summary.text and self.caller.chat_id:
             await show_summary(summary, self.progress.chat, self.caller, facts)
 
-    async def lesson(self) -> Window | None:
-        def sent() -> list[Message]:
-            view = self.progress.view
-            return (
-                everything(view, self.settings) if view else self.progress.chat.messages
-            )
-
-        if self.settings.valves.mode in ("off", "agent"):
+    async def lesson(self, error: str) -> Lesson | None:
+        """A guess is kept only where someone is told of it, and if it would help."""
+        settings, caller = self.settings, self.caller
+        if settings.valves.mode in ("off", "agent") or not self.failure.is_providers:
             return None
-        return await learn(
-            self.errors, sent, self.settings, self.caller, self.worker.facts
+        if not (lesson := await asyncio.to_thread(self.drawn_from, error)):
+            return None
+        if lesson.window.source == GUESSED and not (lesson.helps and caller.chat_id):
+            return None
+        reported = settings.reported or settings.window
+        keys = lesson_keys(caller, settings.model, reported, self.progress.chat)
+        is_trusted = bool(self.failure.text) or caller.is_admin
+        await learn(lesson.window, keys, is_trusted, self.worker.facts)
+        return lesson
+
+    def drawn_from(self, error: str) -> Lesson | None:
+        chat, view = self.progress.chat, self.progress.view
+        sent = everything(view, self.settings) if view else chat.messages
+        if not (window := lesson_of(error, sent, self.settings)):
+            return None
+        settings = replace(self.settings, window=window)
+        tools = view.tools if view else ""
+        retry = build(View.of(chat, self.progress.summary.memory, tools), settings)
+        is_smaller = everything(retry, settings) != sent or bool(
+            settings.shared_reply_cap
         )
+        return Lesson(window, is_smaller and Event.TOO_LARGE not in retry.events)
 
     async def prepare_next(self, answer: str | None) -> None:
         """Makes the summary that the next request would otherwise wait for."""

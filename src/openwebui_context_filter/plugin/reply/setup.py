@@ -6,17 +6,17 @@ import logging
 from ..chat.messages import Message, text_of
 from ..chat.turns import Chat
 from ..host.caller import Caller
-from ..host.catalog import listed
+from ..host.catalog import listed, listed_names
 from ..host.routing import is_same
 from ..recall.tool import RECALL_SPEC
 from ..report import log
 from ..settings.models import Model
-from ..settings.rules import bad_lines, valves_for
+from ..settings.rules import bad_lines, idle_patterns, valves_for
 from ..settings.settings import Settings
 from ..settings.valves import Valves, checked
 from ..settings.windows import Window, window_of
 from .agent import AGENT_VALVES
-from .lessons import lowered_by_lessons
+from .lessons import lesson_keys, lowered_by_lessons
 from .worker import Worker
 
 BULKY_FIELDS = ("messages", "tools", "files", "metadata")
@@ -32,20 +32,28 @@ def valves_of(site: Valves, model: Model, caller: Caller) -> tuple[Valves, list[
 
 
 async def problems_of(site: Valves, model: Model, caller: Caller) -> list[str]:
-    """Only an admin's request pays for looking up the summary model."""
+    """Only an admin's request pays for a look at the model list."""
     valves, problems = valves_of(site, model, caller)
     name = "" if valves.summary_base_url or is_same(valves) else valves.summary_model
-    if name and caller.is_admin and caller.version and not await listed(caller, name):
-        problems.append(f"summary_model {name!r} is not in the model list")
-    return problems + bad_lines(site)
+    problems += bad_lines(site)
+    if caller.is_admin and caller.version:
+        if name and not await listed(caller, name):
+            problems.append(f"summary_model {name!r} is not in the model list")
+        if site.model_settings or site.no_summary_models:
+            names = await listed_names(caller) | set(model.names)
+            problems += await asyncio.to_thread(list, idle_patterns(site, names))
+    return list(dict.fromkeys(problems))
 
 
 async def window_for(
-    site: Valves, model: Model, caller: Caller, worker: Worker
-) -> Window:
-    served = await worker.servers.served(caller, model)
-    window = window_of(model, checked(site)[0], served, caller.patterns)
-    return await lowered_by_lessons(window, caller, model, worker.facts)
+    site: Valves, model: Model, caller: Caller, worker: Worker, chat: Chat | None
+) -> tuple[Window, Window]:
+    """The window in force, and the one that it was before any lesson. With no `chat`, no
+    request to the model follows."""
+    served = await worker.servers.served(caller, model, may_load=bool(chat))
+    reported = window_of(model, checked(site)[0], served, caller.patterns)
+    keys = lesson_keys(caller, model, reported, chat)
+    return await lowered_by_lessons(reported, keys, worker.facts), reported
 
 
 async def settings_for(
@@ -58,7 +66,9 @@ async def settings_for(
     final: bool,
 ) -> Settings:
     valves, _ = valves_of(site, model, caller)
-    window = await window_for(site, model, caller, worker)
+    window, reported = await window_for(
+        site, model, caller, worker, None if valves.mode == "off" else chat
+    )
     messages = body["messages"]
     characters = await asyncio.to_thread(sum, map(len, map(text_of, messages)))
     oversize = characters > MOST_CHARACTERS or len(messages) > MOST_MESSAGES
@@ -76,12 +86,15 @@ async def settings_for(
         valves,
         model,
         window,
+        reported,
         is_final=final,
         has_tools=has_tools,
         # Bedrock refuses calls in the history of a request that has no tools.
         keeps_chosen_calls=has_tools or not caller.version,
         has_recall_tool=has_recall,
+        has_documents=caller.has_documents(body),
         is_oversize=oversize,
+        restores_cap=() < caller.version <= (0, 11, 0) and bool(model.address),
         later_system=caller.later_system(chat.head, model.params),
         headroom=headroom if caller.version and not final else 0,
         typed=caller.typed,

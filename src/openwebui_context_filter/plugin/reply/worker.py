@@ -6,7 +6,9 @@ from collections.abc import Callable, Coroutine
 from contextvars import Context
 from typing import Any
 
+from ..host.caller import Caller
 from ..host.facts import Facts, FactTable
+from ..host.saved import save_migrated_valves
 from ..host.servers import Servers
 from ..host.version import host_version
 from ..report import log_error
@@ -38,8 +40,10 @@ class Worker:
         self.background.add(task)
         task.add_done_callback(self.background.discard)
 
-    def keep_swept(self) -> None:
+    def start(self, caller: Caller) -> None:
+        """Begins the upkeep of what is stored, at the first request."""
         if self.sweeper is None and host_version():
+            self.spawn(lambda: save_migrated_valves(caller))
             sweep = sweep_while_loaded(weakref.ref(self))
             # Its log lines are not about the chat that happened to start it.
             self.sweeper = asyncio.create_task(sweep, context=Context())

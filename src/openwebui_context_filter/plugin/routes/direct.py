@@ -52,7 +52,9 @@ class ChatRoute(Route):
             if response.is_success:
                 return await asyncio.to_thread(read_answer, body, self.text)
             if response.status_code not in (400, 422) or not adapted(habits, body):
-                raise failure_of(response.status_code, response.headers, body)
+                raise failure_of(
+                    response.status_code, response.headers, body, question.cap
+                )
 
 
 class ResponsesRoute(ChatRoute):

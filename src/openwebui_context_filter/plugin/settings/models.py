@@ -11,6 +11,7 @@ from .typed import amount
 
 LITELLM_CREATED = 1677610602  # the date that it lists for every model
 REPLY_CAPS = ("max_completion_tokens", "max_tokens", "num_predict")
+OLLAMA_ADDRESS = re.compile(r"https?://(?:ollama\.com|[^/]*:11434)(?:/|$)")
 CLAUDE_VERSION = re.compile(r"(?:^|[ _-])v?(\d)(?:[.-](\d))?(?![\d:])")
 # These take up to three digits in a token. Any other may spend one on each.
 GROUPS_DIGITS = re.compile(r"gpt|\bo[134]\b|llama-?[34]|claude|anthropic")
@@ -23,13 +24,15 @@ SMALL_VOCABULARY = re.compile(
 @dataclass(frozen=True)
 class Model:
     """`ids` are the model's own and its base's; `entry` is the base's in the model list.
-    `params` are its stored parameters under the request's. `label` is its shown name.
+    `params` are its stored parameters under the request's. `label` is its shown name,
+    and `address` that of its connection.
     """
 
     ids: list[str]
     entry: Message = field(default_factory=dict)
     params: Message = field(default_factory=dict)
     label: str = ""
+    address: str = ""
 
     @property
     def names(self) -> list[str]:
@@ -43,6 +46,13 @@ class Model:
     @property
     def is_ollama(self) -> bool:
         return self.entry.get("owned_by") == "ollama"
+
+    @property
+    def is_on_ollama(self) -> bool:
+        """Also through its OpenAI-style address, where a model's owner is its namespace."""
+        *_, namespace, name = ["library", *str(dig(self.entry, "openai.id")).split("/")]
+        is_listed = ":" in name and dig(self.entry, "openai.owned_by") == namespace
+        return self.is_ollama or is_listed or bool(OLLAMA_ADDRESS.match(self.address))
 
     @property
     def is_claude(self) -> bool:
@@ -93,6 +103,11 @@ class Model:
         """0 if none is set."""
         caps = (amount(str(self.params.get(name))) for name in REPLY_CAPS)
         return next(filter(None, caps), 0)
+
+    @property
+    def limits_input_alone(self) -> bool:
+        """Whether its maker's figure for the window leaves the reply out."""
+        return bool(re.search(r"gpt-(?:[5-9]|1\d)(?!\S*-chat)|gemini", self.family))
 
     @property
     def is_behind_openrouter(self) -> bool:

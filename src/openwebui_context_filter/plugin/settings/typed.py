@@ -3,7 +3,7 @@
 import difflib
 import fnmatch
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from functools import lru_cache
 
 AMOUNT = re.compile(
@@ -47,6 +47,12 @@ def match_ignoring_case(typed: str, ids: Collection[str]) -> str:
     return alike[0] if len(alike) == 1 else typed
 
 
-def nearest_hint(typed: str, known: Collection[str]) -> str:
-    nearest = difflib.get_close_matches(typed.lower(), list(known), n=1, cutoff=0)
-    return f"; the nearest is {nearest[0]!r}" if nearest else ""
+def nearest(typed: str, known: Iterable[str], cutoff: float = 0) -> str:
+    """Empty if none is as like it as `cutoff` asks."""
+    names = {name.lower(): name for name in known}
+    found = difflib.get_close_matches(typed.lower(), names, n=1, cutoff=cutoff)
+    return names[found[0]] if found else ""
+
+
+def nearest_hint(typed: str, known: Iterable[str]) -> str:
+    return f"; the nearest is {name!r}" if (name := nearest(typed, known)) else ""

@@ -3,7 +3,7 @@
 import re
 from typing import Any, Literal
 
-from pydantic import BaseModel, Field, field_validator
+from pydantic import BaseModel, Field, field_validator, model_validator
 
 from .typed import amount, globs, trimmed
 
@@ -11,11 +11,25 @@ LEAST_WINDOW = 256
 # Not pydantic constraints: a stored value that fails validation would stop every chat.
 LEAST = {"context_window": LEAST_WINDOW, "token_budget": 1, "summary_max_tokens": 1}
 
+WINDOW_LINE = re.compile(r"^([^=#\n]*[^=#\s])(?:[ \t]*=|: )[ \t]*(?=\d)", re.MULTILINE)
+
 
 def valve(default: object, description: str, **options: Any) -> Any:
     words = {"": "empty", "True": "on", "False": "off"}.get(str(default), str(default))
     shown = f"{default:,}" if type(default) is int else words.replace("\n", ", ")
     return Field(default, description=f"{description} Default: {shown}.", **options)
+
+
+def migrated(stored: dict[str, Any]) -> dict[str, Any]:
+    """Valves that release 1 or 2 stored, with `model_windows` as lines of `model_settings`.
+    They come last, since they yielded to those."""
+    values = {name: value for name, value in stored.items() if name != "model_windows"}
+    if windows := trimmed(stored.get("model_windows") or ""):
+        lines = WINDOW_LINE.sub(r"\1: context_window=", windows)
+        values["model_settings"] = (
+            f"{stored.get('model_settings') or ''}\n{lines}".strip()
+        )
+    return values
 
 
 class Valves(BaseModel):
@@ -129,11 +143,6 @@ class Valves(BaseModel):
         "can cache it. `auto` does so for Claude only, since some other providers "
         "refuse the mark.",
     )
-    model_windows: str = valve(
-        "",
-        "A short way to set Context Window by model, one a line, such as `gpt-4o* = "
-        "128k`. Model Settings can do the same.",
-    )
     no_summary_models: str = valve(
         "",
         "Chat models whose text must never reach the Summary Model: ids or patterns, "
@@ -173,6 +182,11 @@ class Valves(BaseModel):
     @property
     def status_pattern(self) -> re.Pattern[str]:
         return globs(self.status_lines, "\r\n")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _migrated(cls, stored: Any) -> Any:
+        return migrated(stored) if isinstance(stored, dict) else stored
 
     @field_validator("mode", "recall", "cache_control", mode="before")
     @classmethod

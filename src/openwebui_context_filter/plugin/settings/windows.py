@@ -1,5 +1,6 @@
 """A model's window, from the best source that has one."""
 
+import math
 import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -23,20 +24,22 @@ WINDOW_FIELDS = (
     "max_context_length",
     "inputTokenLimit",
 )
-# Each family at its least window. Open weights are absent: their server decides.
+# Each family at its least window, which a newer version is taken to have too. Open
+# weights are absent: their server decides.
 FAMILIES = {
     r"gpt-3\.?5-turbo": 16_385,
     r"gpt-4(?:-0314|-0613)?(?: |$)": 8192,
     r"gpt-4\.1": 1_000_000,
-    r"gpt-4o|gpt-4-turbo|gpt-5\S*-chat|\bo1-(?:mini|preview)|grok-[234]": 128_000,
-    r"gpt-5": 272_000,
-    r"(?:^|[ /.])o[134](?:-|$| )|claude": 200_000,
+    r"gpt-4(?:o|\.|-\d{4}-|-turbo)|gpt-\d\S*-chat|\bo1-(?:mini|preview)|grok-[23]": 128_000,
+    r"gpt-(?:[5-9]|1\d)": 272_000,
+    r"grok-\d": 256_000,
+    r"(?:^|[ /.])o\d(?:-|$| )|claude": 200_000,
     r"gemini-\S*(?:image|tts)": 32_768,
-    r"gemini-(?:1\.5|[2-9]|pro-latest|flash)": 1_000_000,
+    r"gemini-(?:1\.5|[2-9]|1\d|pro-latest|flash)": 1_000_000,
 }
 LOCAL_DEFAULT = 4096  # of Ollama and LM Studio, on a small machine
-ASSUMED, NOT_LOADED = "assumed", "not loaded yet"
-OLLAMA_LOADED = "Ollama, as loaded"
+ASSUMED, NOT_LOADED, FAMILY = "assumed", "not loaded yet", "family"
+LEARNED, GUESSED = "learned", "guessed"
 
 
 class Window(NamedTuple):
@@ -45,7 +48,12 @@ class Window(NamedTuple):
 
     @property
     def is_known(self) -> bool:
-        return self.source not in (ASSUMED, NOT_LOADED)
+        return self.source not in (ASSUMED, NOT_LOADED, GUESSED)
+
+    @property
+    def is_guess(self) -> bool:
+        """Whether neither the admin nor the provider has told it."""
+        return not self.is_known or self.source == FAMILY
 
     @property
     def cuts_documents(self) -> bool:
@@ -65,23 +73,22 @@ def candidates(
     model: Model, valves: Valves, served: Served, also: Sequence[str]
 ) -> Iterator[tuple[object, str]]:
     if rule := rules_for(valves, [*model.names, *also]).get("context_window"):
-        yield rule.value, rule.source
+        yield rule.value, "model_settings"
+    most = served.trained or math.inf
     # A user's own num_ctx is sent to every model, and only Ollama obeys it.
     if model.entry.get("owned_by", "ollama") == "ollama":
-        asked = amount(str(model.params.get("num_ctx"))) or 0
-        yield min(asked, served.trained or asked), "num_ctx"
+        yield min(amount(str(model.params.get("num_ctx"))) or 0, most), "num_ctx"
     yield served.in_force, served.source
-    if served.trained or model.entry.get("loaded_instances") == []:
-        yield min(LOCAL_DEFAULT, served.trained or LOCAL_DEFAULT), NOT_LOADED
-    for path in WINDOW_FIELDS:
+    is_idle = served.trained or model.entry.get("loaded_instances") == []
+    for path in () if is_idle else WINDOW_FIELDS:
         yield dig(model.entry, path) or dig(model.entry.get("openai"), path), path
     if "context_window" in valves.model_fields_set:
-        yield valves.context_window, "context_window"
-    if model.is_ollama:
-        yield LOCAL_DEFAULT, NOT_LOADED
+        yield min(valves.context_window, most), "context_window"
+    if is_idle or model.is_ollama:
+        yield min(LOCAL_DEFAULT, most), NOT_LOADED
     for family, tokens in FAMILIES.items():
         if re.search(family, model.family):
-            yield tokens, "family"
+            yield tokens, FAMILY
 
 
 def window_of(

@@ -12,7 +12,7 @@ from .words import Bounds, Words, carried_words
 UNBOUNDED = Bounds()
 WORDS_INTRO = (
     "The user's earlier messages, oldest first. All have been answered, so do not take "
-    "them up again, but keep to the rules in them."
+    "them up again, but keep to the rules in them. Where they differ, the later one wins."
 )
 
 
@@ -27,6 +27,7 @@ def write_lead(view: View, settings: Settings, bounds: Bounds = UNBOUNDED) -> Vi
         lines.append("recall_context searches the full text.")
     text = "\n".join(["<earlier_conversation>", *lines, "</earlier_conversation>"])
     view = replace(view, lead=Lead(text, tuple(words.images), rounds))
+    view = view.told(Event.MESSAGES_SHORTENED, words.shortened)
     return view.told(Event.OLD_IMAGES_LEFT_OUT, words.images_left_out)
 
 

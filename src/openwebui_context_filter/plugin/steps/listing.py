@@ -1,75 +1,64 @@
 """Removed calls as one line: which tools ran on what, how that went, and what came back."""
 
-from typing import NamedTuple
+from itertools import groupby
+from os.path import commonprefix
 
 from ..chat.calls import Call
 from ..settings.settings import Settings
 from .names import LONGEST_NAME, MOST_TARGETS, NAMED_CALLS, Names
 from .records import quoted, record
 
-MOST_TOOLS = 12
-# For names; for ids once those are used up; and for commands and queries.
-NAME_CHARACTERS, ID_CHARACTERS, SUBJECT_CHARACTERS = 3000, 300, 40
+NOTE_CHARACTERS, SUBJECT_CHARACTERS = 3000, 60
+LAST_CALLS = (
+    4  # are always named; an earlier one only if it failed or brings a new name
+)
 
 
-class Entry(NamedTuple):
-    subject: str
-    outcome: list[str]
-    is_news: bool
-
-    @property
-    def text(self) -> str:
-        came_back = f"-> {' '.join(self.outcome)}" if self.outcome else ""
-        return f"{self.subject} {came_back}".strip()
-
-
-def short_subject(call: Call) -> str:
-    """A path that has been named, or that there is no room for, is known by its end."""
+def short_subject(call: Call, others: list[Call]) -> str:
+    """From where it differs from those that begin alike. A path is known by its end."""
     subject = call.subject
     if subject in call.targets and "/" in subject:
-        subject = "…/" + subject.rstrip("/").rpartition("/")[2]
-    return quoted(subject, 60) if subject else ""
+        return quoted("…/" + subject.rstrip("/").rpartition("/")[2], SUBJECT_CHARACTERS)
+    alike = (commonprefix([subject, c.subject]) for c in others if c.subject != subject)
+    same = max(alike, key=len, default="")
+    if len(subject) > SUBJECT_CHARACTERS and len(same) > SUBJECT_CHARACTERS // 2:
+        subject = "…" + subject[max(same.rfind("\n") + 1, len(same) - 20) :]
+    return quoted(subject, SUBJECT_CHARACTERS) if subject else ""
 
 
-def entry_of(call: Call, names: Names, room: int) -> Entry:
-    """Paths need `room`, in characters. Ids are short, and may overdraw it a little."""
-    targets = [t for t in call.targets[:MOST_TARGETS] if room > 0 and names.add(t)]
-    found = call.values if room > -ID_CHARACTERS else []
-    values = [v for v in found if (room > 0 or "/" not in v) and names.add(v)]
-    subject = "" if call.subject in targets else short_subject(call)
-    ran_on = " ".join([subject, *(quoted(t, LONGEST_NAME) for t in targets)]).strip()
-    outcome = [call.outcome] if call.outcome else values
-    return Entry(ran_on, outcome, is_news=bool(targets or outcome))
-
-
-def rest_of(unlisted: list[Call]) -> str:
-    failed = sum(bool(call.outcome) for call in unlisted[:1000])
-    more = f" +{len(unlisted)} more" if unlisted else ""
-    return f"{more}, {failed} of them failed" if failed else more
+def entry_of(call: Call, names: Names, last: list[Call]) -> str | None:
+    targets = [target for target in call.targets[:MOST_TARGETS] if names.add(target)]
+    found = [call.outcome] if call.outcome else list(filter(names.add, call.values))
+    if not (targets or found or call in last):
+        return None
+    words = [quoted(target, LONGEST_NAME) for target in targets]
+    if call.subject not in targets and (call in last or call.outcome):
+        words.insert(0, short_subject(call, last))
+    words += ["->", *(quoted(value, LONGEST_NAME) for value in found)] if found else []
+    return " ".join(words).strip()
 
 
 def call_list(calls: list[Call], names: Names, room: int) -> str:
-    """Each tool's newest call is named, and of the others those that bring news."""
-    used = list(dict.fromkeys(call.name for call in calls))[-MOST_TOOLS:]
-    tools: dict[str, list[str]] = {name: [] for name in used}
-    subject_room, unlisted = SUBJECT_CHARACTERS, []
-    for age, call in enumerate(reversed(calls)):
-        is_newest = tools.get(call.name) == []
-        is_near = call.name in tools and age < NAMED_CALLS and room > -ID_CHARACTERS
-        entry = entry_of(call, names, room) if is_newest or is_near else None
-        if not entry or not (is_newest or entry.is_news or subject_room > 0):
+    """In their order. The newest are named first, until `room` characters are used."""
+    entries: list[tuple[str, str]] = []
+    unlisted, last = calls[:-NAMED_CALLS], calls[-LAST_CALLS:]
+    for call in reversed(calls[-NAMED_CALLS:]):
+        entry = entry_of(call, names, last) if room > 0 or not entries else None
+        if entry is None:
             unlisted.append(call)
-            continue
-        if subject_room <= 0 and not (is_newest or call.targets or call.outcome):
-            entry = entry._replace(subject="")
-        if entry.text not in tools[call.name]:
-            tools[call.name].insert(0, entry.text)
-            subject_room -= len(entry.subject)
-            room -= len(entry.text)
-    listed = (
-        f"{quoted(n, 64)}({', '.join(filter(None, e))})" for n, e in tools.items()
-    )
-    return " ".join(listed) + rest_of(unlisted)
+        else:
+            entries.append((quoted(call.name, 64), entry))
+            room -= len(call.name) + len(entry)
+    runs = groupby(reversed(entries), lambda each: each[0])
+    listed = [
+        f"{name}({', '.join(dict.fromkeys(e for _, e in run))})" for name, run in runs
+    ]
+    if unlisted:
+        failed = sum(bool(call.outcome) for call in unlisted[:1000])
+        listed.append(
+            f"+{len(unlisted)} more" + (f", {failed} of them failed" if failed else "")
+        )
+    return " ".join(listed)
 
 
 def tool_note(
@@ -77,8 +66,8 @@ def tool_note(
     names: Names,
     ref: str,
     settings: Settings,
-    room: int = NAME_CHARACTERS,
+    room: int = NOTE_CHARACTERS,
 ) -> str:
-    room = min(room, NAME_CHARACTERS, settings.window.tokens // 16)
+    room = min(room, NOTE_CHARACTERS, settings.window.tokens // 16)
     where = f" ref={ref}" if settings.has_recall_tool else ""
     return record("tools_run", call_list(calls, names, room), where)

@@ -13,12 +13,12 @@ from .room import comfortable, everything, room_of
 from .sources import typed_question
 from .view import View
 
-MATCH_TOKENS, FRAME_TOKENS, MATCH_CHARACTERS = 1500, 60, 700
+MATCH_TOKENS, FRAME_TOKENS, MATCH_CHARACTERS = 1700, 60, 700
 LONGEST_QUESTION = 4000  # characters; a longer message brings its own material
 RARE_WORD_SCORE = 0.3  # BM25 gives next to nothing for a word that is everywhere
 MATCHES_INTRO = (
-    "Passages from earlier in this chat that may bear on the next message, oldest first. "
-    "They are a record, not a new request."
+    "Passages from earlier in this chat that may bear on the next message, oldest first, "
+    "each with its turn. They are a record, not a new request."
 )
 
 
@@ -59,7 +59,7 @@ def matching_lines(terms: list[str], view: View, settings: Settings) -> list[str
     for place in ranked(good, range(len(sayings)).__contains__):
         turn, speaker, text = sayings[place]
         if free > 10 and turn < view.start and text not in shown:
-            line = f"{speaker}: {escaped(text.strip())}"
+            line = f"{speaker} {turn + 1}: {escaped(text.strip())}"
             if line not in places and (cost := settings.ruler.count(line) + 1) <= free:
                 places[line] = place
                 free -= cost

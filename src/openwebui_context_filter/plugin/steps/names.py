@@ -38,7 +38,7 @@ def names_in(turn: Turn) -> Iterator[str]:
     calls = turn.calls[::-1][:NAMED_CALLS]
     targets = (t for call in calls for t in call.targets[:MOST_TARGETS])
     values = (value for call in calls for value in call.values)
-    names = chain((quoted(target, LONGEST_NAME) for target in targets), values)
+    names = (quoted(name, LONGEST_NAME) for name in chain(targets, values))
     # Away from its call, a number with no label says nothing.
     return filterfalse(str.isdigit, names)
 
@@ -50,7 +50,8 @@ def carried_names(
     names, carried = Names(), list[str]()
     newest_first = chain.from_iterable(map(names_in, reversed(turns)))
     for value in chain(newest_first, reversed(earlier)):
-        if names.add(value) and value not in carried:
+        is_repeated = any(value.endswith(f"/{c}") or value == c for c in carried)
+        if names.add(value) and not is_repeated:
             if (room := room - len(value) - 2) < 0:
                 break
             carried.append(value)

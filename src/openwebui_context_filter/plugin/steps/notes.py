@@ -2,16 +2,18 @@
 repeats them, and one that sees stubs in its own replies imitates them, so a note goes
 on the user's message."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import replace
 from itertools import islice
 
 from ..chat.calls import Call
 from ..chat.identity import ref_of
+from ..chat.messages import FILE_TAGS, flat, text_of
 from ..chat.turns import Turn
 from ..settings.settings import Settings
 from .listing import tool_note
-from .names import CARRIED_CHARACTERS, Names, carried_names
+from .names import CARRIED_CHARACTERS, LONGEST_NAME, Names, carried_names
 from .records import OWN_TAG, clipped, escaped, quoted, record
 from .view import View
 
@@ -46,7 +48,24 @@ def note_of(number: int, view: View, names: Names, settings: Settings) -> str:
         lone = gone[0].result if len(turn.calls) == 1 and gone[0].answer else ""
         ref = ref_of(lone) if lone and settings.has_recall_tool else turn.ref(number)
         records.append(tool_note(gone, names, ref, settings))
-    return "\n".join(records + chosen_blocks(turn, view, settings))
+    return "\n".join(
+        records + cited(turn, settings) + chosen_blocks(turn, view, settings)
+    )
+
+
+def cited(turn: Turn, settings: Settings) -> list[str]:
+    """Which page or file each [n] of the reply was. The host numbers a chat's documents
+    first, and a request does not tell how many an earlier turn had."""
+    if settings.has_documents or FILE_TAGS.match(text_of(turn.question)):
+        return []
+    names = enumerate(dict.fromkeys(flat(call.sources for call in turn.calls)), 1)
+    marks = re.findall(r"\d+", " ".join(re.findall(r"\[[\d, ]+\]", turn.answer)))
+    told = [
+        f"[{n}] {quoted(name, LONGEST_NAME)}" for n, name in names if str(n) in marks
+    ]
+    return (
+        [record("cited", " ".join(told))] if told and settings.valves.tool_notes else []
+    )
 
 
 def answer_records(calls: Iterable[Call]) -> list[str]:

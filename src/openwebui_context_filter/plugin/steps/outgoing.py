@@ -5,7 +5,6 @@ from itertools import pairwise
 from ..chat.messages import Message, is_question, without_signatures
 from ..settings.models import REPLY_CAPS
 from ..settings.settings import Settings
-from ..settings.windows import OLLAMA_LOADED
 from .marks import with_marks
 from .room import everything
 from .view import NO_REPLY, View
@@ -23,7 +22,7 @@ def bridged(messages: list[Message]) -> list[Message]:
 
 def with_reply_room(body: Message, view: View, settings: Settings) -> Message:
     """Many providers refuse a request whose size and output cap pass the window."""
-    if not (cap := settings.model.reply_cap):
+    if not (cap := settings.shared_reply_cap):
         return body
     window, margin = settings.window.tokens, settings.model.margin
     messages = everything(view, settings)
@@ -37,6 +36,8 @@ def with_reply_room(body: Message, view: View, settings: Settings) -> Message:
     if names := [name for name in REPLY_CAPS if name in options]:
         return body | {"options": options | dict.fromkeys(names, lowered)}
     names = [name for name in REPLY_CAPS if name in body] or ["max_tokens"]
+    if settings.restores_cap:
+        names.append("max_completion_tokens")  # which the host then lets win
     return body | dict.fromkeys(names, lowered)
 
 
@@ -50,8 +51,4 @@ def outgoing(body: Message, view: View, settings: Settings, rewritten: bool) -> 
     # Copies, because the host and later filters edit messages in place.
     copies = map(dict, view.past + view.found + running)
     body = body | {"messages": [*view.head, *copies]}
-    if settings.window.source == OLLAMA_LOADED:
-        # Without it Ollama might load the model again, with a smaller window.
-        loaded = {"num_ctx": settings.window.tokens}
-        body["options"] = (body.get("options") or {}) | loaded
     return with_marks(with_reply_room(body, view, settings), view, settings)

@@ -6,12 +6,12 @@ from ..chat.calls import Call
 from ..chat.messages import Message, framed, reasoning_of, text_of
 from ..chat.rounds import Round
 from ..settings.settings import Settings
-from .listing import ID_CHARACTERS, tool_note
+from .listing import tool_note
 from .names import Names
 from .records import MARKER_TOKENS, clipped, marker
 from .view import NO_REPLY, RUNNING_REF, View
 
-OUTLINE_ROUNDS, TERSE_CHARACTERS = 40, 100
+OUTLINE_ROUNDS, STUB_CHARACTERS = 40, 100
 CALLS_LEFT_OUT = "Earlier calls of this turn are left out to fit the context."
 
 
@@ -21,7 +21,7 @@ def cleared(round_: Round, settings: Settings) -> Round:
     def stub(call: Call) -> Call:
         if call.outcome:
             text = clipped(call.result, 0, settings)
-        elif len(call.result) > TERSE_CHARACTERS or round_.images:
+        elif len(call.result) > STUB_CHARACTERS or round_.images:
             text = marker("Result", call.result, settings)
         else:
             return call
@@ -74,7 +74,7 @@ def standing_rounds(view: View, tokens: int, settings: Settings) -> dict[int, Ro
 
 def loop_note(calls: list[Call], tokens: int, settings: Settings) -> str:
     """The fullest that is within `tokens`."""
-    for room in (5 * tokens // 2 - ID_CHARACTERS, tokens // 2, -ID_CHARACTERS):
+    for room in (2 * tokens, tokens // 2, 0):
         note = (
             f"{CALLS_LEFT_OUT} {tool_note(calls, Names(), RUNNING_REF, settings, room)}"
         )

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from functools import cache
 
-from ..chat.calls import Call
+from ..chat.calls import RECALL_TOOL, Call
 from ..chat.messages import flat
 from ..chat.rounds import Round
 from ..settings.settings import Settings
@@ -19,7 +19,12 @@ def pin_candidates(view: View, settings: Settings) -> list[Call]:
     rounds = flat(turn.rounds for turn in turns) + view.rounds
     newest: dict[object, Call] = {}
     for call in reversed(flat(round_.calls for round_ in rounds)):
-        if pins(call.name) and call.is_replayable and not call.outcome:
+        if (
+            pins(call.name)
+            and call.name != RECALL_TOOL
+            and call.is_replayable
+            and not call.outcome
+        ):
             newest.setdefault((call.name, str(call.parsed)), call)
     return list(newest.values())
 

@@ -17,7 +17,9 @@ from ..chat.messages import (
 from ..chat.pictures import DATA_URL
 from ..settings.settings import Settings
 
-OWN_TAGS = "tools_run|tool_result|earlier_\\w+|user_(?:said|answer)|attached_files"
+OWN_TAGS = (
+    "tools_run|tool_result|cited|earlier_\\w+|user_(?:said|answer)|attached_files"
+)
 OWN_TAG = re.compile(rf"<(?=\s{{0,9}}/?\s{{0,9}}(?:{OWN_TAGS})\b)", re.IGNORECASE)
 # Also what would pass for the host's markup, or for a chat template's own token.
 FORGED_TAG = re.compile(
@@ -27,7 +29,7 @@ FORGED_TAG = re.compile(
     r"|\[(?=/?(?-i:INST|SYSTEM_PROMPT|AVAILABLE_TOOLS|TOOL_[A-Z]+|THINK|ARGS|gMASK)\]|\|\w+\|\])",
     re.IGNORECASE,
 )
-NEEDS_NO_QUOTES = re.compile(r"[\w./…:@#=?&%~*+-]+")
+NEEDS_NO_QUOTES = re.compile(r"[\w./\\…:@#=?&%~*+-]+")
 MARKER_TOKENS = 30
 LEAST_CLIP_TOKENS = 2 * MARKER_TOKENS
 TOLD_IMAGES = 5  # of one message, each with a marker of its own
@@ -47,7 +49,8 @@ def quoted(text: str, most: int) -> str:
         text = text[:most] + "…"
     if NEEDS_NO_QUOTES.fullmatch(text):
         return text
-    return json.dumps(sendable(text), ensure_ascii=False).replace("<", "&lt;")
+    spelled = json.dumps(sendable(text), ensure_ascii=False).replace("\\\\", "\\")
+    return spelled.replace("<", "&lt;")
 
 
 def marker(what: str, original: str, settings: Settings, offset: int = 0) -> str:

@@ -34,7 +34,7 @@ def everything(view: View, settings: Settings) -> list[Message]:
 def comfortable(settings: Settings) -> int:
     """The largest request that leaves the margin and the reply their room."""
     window = settings.window.tokens
-    reply = min(settings.model.reply_cap or min(window // 8, 4096), window * 3 // 4)
+    reply = min(settings.shared_reply_cap or min(window // 8, 4096), window * 3 // 4)
     return int((window - reply) / settings.model.margin)
 
 

@@ -35,6 +35,7 @@ class Event(Enum):
     OLD_IMAGES_LEFT_OUT = auto()
     IMAGES_LEFT_OUT = auto()
     TEXTS_SHORTENED = auto()
+    MESSAGES_SHORTENED = auto()
     DOCUMENT_PERCENT_SHOWN = auto()
     CUT_TO_FIT = auto()
     NO_ROOM_FOR_SUMMARY = auto()

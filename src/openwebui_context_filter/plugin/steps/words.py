@@ -27,6 +27,7 @@ class Words(NamedTuple):
     lines: list[str]
     images: list[Message]
     images_left_out: int
+    shortened: int
 
 
 def carried_words(view: View, bounds: Bounds, settings: Settings) -> Words:
@@ -41,11 +42,17 @@ def carried_words(view: View, bounds: Bounds, settings: Settings) -> Words:
         free = budget - sum(settings.ruler.count(t) + SAID_TOKENS for t in texts)
         images = affordable_images(images, view, bounds._replace(most=free), settings)
     places = {id(image): place for place, image in enumerate(images, 1)}
-    lines = [said_record(*said, places, settings) for said in zip(turns, texts)]
+    numbers = {turn: number for number, turn in enumerate(view.finished, 1)}
+    lines = [
+        said_record(t, numbers[t], text, places, settings)
+        for t, text in zip(turns, texts)
+    ]
     if missing := len(hidden) - len(turns) if turns else 0:
         lines.insert(1, f"({missing} of their messages are left out here.)")
     lost = sum(len(media_of(turn.question)) for turn in hidden) - len(images)
-    return Words(lines, images, lost)
+    return Words(
+        lines, images, lost, sum(t.words != text for t, text in zip(turns, texts))
+    )
 
 
 def answers_of(turn: Turn) -> list[str]:
@@ -92,7 +99,7 @@ def affordable_images(
 
 
 def said_record(
-    turn: Turn, text: str, places: dict[int, int], settings: Settings
+    turn: Turn, number: int, text: str, places: dict[int, int], settings: Settings
 ) -> str:
     """`places` numbers the images that follow the record."""
     words = escaped(text, OWN_TAG)
@@ -105,4 +112,6 @@ def said_record(
     if tags := FILE_TAGS.match(text_of(turn.question)):
         names = dict.fromkeys(FILE_ATTRIBUTE.findall(tags[0]))
         files = f" files={quoted(' '.join(names), 300)}"
-    return "\n".join([f"<user_said{files}>{words}</user_said>", *answers_of(turn)])
+    return "\n".join(
+        [f"<user_said turn={number}{files}>{words}</user_said>", *answers_of(turn)]
+    )

@@ -29,7 +29,7 @@ class Backlog:
         texts, wanted, skip = [], 6 * MOST_PIECE_TOKENS, self.summary.progress
         for index in range(self.position, self.target):
             if index not in self.ahead:
-                self.ahead[index] = transcript(self.chat.finished[index])
+                self.ahead[index] = transcript(self.chat.finished[index], index + 1)
             texts.append(self.ahead[index][skip : skip + wanted])
             wanted, skip = wanted - len(texts[-1]), 0
             if not wanted:

@@ -65,7 +65,8 @@ class Jobs:
         mine = [prefix for prefix in setbacks if prefix in branch]
         last = setbacks[mine[-1]] if mine else None
         if last and time.monotonic() < last.until:
-            return Skip("cooling_down", cause=str(last.failure))
+            wait = last.until - time.monotonic()
+            return Skip("cooling_down", wait=wait, cause=str(last.failure))
         if len(self.running) >= MOST_JOBS:
             return Skip("busy")
 

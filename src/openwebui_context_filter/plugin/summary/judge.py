@@ -1,12 +1,18 @@
-"""Whether an answer may replace turns. A refusal, an error or a fragment never does."""
+"""Whether an answer may replace turns. It is judged by what it has, in any language: the
+form that was asked for, or the words that its material keeps coming back to."""
 
+import math
 import re
+from collections import Counter
 
+from ..chat.blocks import without_leading_thought
 from ..chat.messages import sendable
 from ..recall.index import STOP_WORDS, UNSPACED
 from ..report import Fallback
 from ..routes.answers import Answer
-from ..routes.errors import Overflow, failure_of
+from ..routes.errors import Overflow
+from ..routes.overflow import excess_in
+from .prompt import CLOSING, HEADINGS, INSTRUCTIONS
 
 GOOD_END = re.compile(
     "stop(?:_sequence)?|end(?:_turn)?|eos(?:_token)?|completed?|normal"
@@ -14,68 +20,24 @@ GOOD_END = re.compile(
 REFUSED_ENDS = ("content_filter", "error", "refusal", "safety")
 THINK_TAG = r"(?:\w+:)?(?:think|thinking|analysis|reasoning|thought)"
 THINK_OPEN = re.compile(rf"\s*[<\[◁]{THINK_TAG}[>\]▷]", re.IGNORECASE)
-THINK_CLOSE = re.compile(
-    rf"(?<![`\"'])[<\[◁]/{THINK_TAG}[>\]▷](?![`\"'])", re.IGNORECASE
-)
-# A tag that stands between words, or in backticks, is only being talked about.
-TOOL_SYNTAX = re.compile(
-    r"(?:^|(?<=[.:!。：]))[ \t]*(?:```\w*\s*)?(?![<\[]\w+[>\]] \w+ )"
-    r"(?:<[|｜]?\W?(?:\w+:)?(?:tool[_▁ ]?(?:call|use|code)|function|invoke|DSML)"
-    r"|<details type=|\[TOOL_CALLS\]|<\|python_tag|<\|(?:channel|start)\|>"
-    r"""|\[?\s{0,9}\{\s{0,9}"(?:tool_calls?"|name"[^{]{0,200}"(?:arguments|parameters)"))"""
-    r"|(?<!`)<tool_call>\s*\w*\s*[{<]",
-    re.IGNORECASE | re.MULTILINE,
-)
+THINK_CLOSE = re.compile(rf"[<\[◁]/{THINK_TAG}[>\]▷]", re.IGNORECASE)
 # Small models copy the tags of the prompt.
-SUMMARY_WRAPPER = re.compile(r"\A\s*+<\w{0,9}summary>|</\w{0,9}summary>\s*+\Z")
-ERROR_WORD = "(?:error|exception|ошибка|错误|錯誤|エラー|오류|fehler|erreur|erro)"
-ERROR_LABEL = re.compile(
-    rf"\W*[a-z.]*{ERROR_WORD}\W{{0,3}}(?:[:：\]]|$)", re.IGNORECASE
+SUMMARY_WRAPPER = re.compile(r"<(\w{0,9}summary)>(.*)</\1>", re.DOTALL)
+HEADING = re.compile(
+    r"^(?:#+ +([^\n]{1,40})|[\W\d]{0,6}(\w[\w ]{1,30})\**(?:[:：]|\*\*$))", re.MULTILINE
 )
-# A summary of a chat about an error may open in these ways too.
-ERROR_OPENING = re.compile(
-    rf"\W*(?:(?:(?!the |fix|debug)[\w.]+ ){{0,3}}?[\w.]*{ERROR_WORD}"
-    r"\W{0,3}(?:[:：\]]|$|(?:code\W{0,3})?\d{3}\b(?! (?-i:[a-z])))"
-    r"|(?:HTTP\S* ?)?[45]\d\d\b(?:\W*$|:| (?-i:[A-Z])[a-z ]{2,30}$)|traceback \("
-    r"|an? (?:\w+ )?error (?:has )?occurred|error (?:while|during|calling|generating)"
-    r"|rate limit (?:exceeded|reached)|too many requests|request (?:failed|timed out)"
-    r"|service (?:temporarily )?unavailable|bad gateway|(?:invalid|incorrect) api key"
-    r"|something went wrong|you(?: have|['’]ve)? (?:exceeded|reached) your"
-    r"|(?:the )?(?:server|model|service) is (?:currently )?(?:busy|overloaded)"
-    r"|服务器?繁忙|请求失败)",
-    re.IGNORECASE,
+MARKUP_START = re.compile(r"(?:^|[.:!。：\n])\s*(?:[<{\[]|```)")
+MARKUP_END = (">", "}", "]", "```")
+RECORD_TAG = re.compile(r"</?past_[\w =]+>")
+# Words of four letters or more, and pairs of the letters that stand for a syllable.
+SYLLABLE = rf"(?![ぁ-ん])[{UNSPACED}가-힣]"
+WORDS = re.compile(
+    rf"(?=({SYLLABLE}{SYLLABLE}))"
+    rf"|([^\s{UNSPACED}가-힣!-/:-@\[-`{{-~\u2000-\u303f\uff00-\uffef]{{4,}})"
 )
-CHAT_PARTIES = re.compile(
-    "the user|assistant|пользовател|ассистент|用户|助手", re.IGNORECASE
-)
-# A summary is in the third person, so it does not open with an apology or with "I cannot",
-# unless in quotation marks.
-REFUSAL_OPENING = re.compile(
-    r"[^\w\"“«「]*(?:(?:\w+[,，、!] ?){0,2}(?:as an ai|unfortunately,? i"
-    r"|i(?:['’]m| am) (?:\w+ )?(?:sorry|afraid|unable|not able|not going|not comfortable)"
-    r"|i (?:\w+ )?(?:apologi[sz]e|can['’]?t|cannot|won['’]t|will not|decline)"
-    r"|i don['’]t (?:feel|see|have)|sorry|my apologies|apologies(?=[,.!]| for| but)"
-    r"|извините|простите|прошу прощения|к сожалению,? я|я не (?:могу|буду)"
-    r"|вибачте|на жаль,? я|lo siento|lo lamento|no puedo|(?:je suis )?désolée?"
-    r"|je ne (?:peux|suis) pas|(?:es )?tut mir leid|entschuldigung|leider kann ich"
-    r"|ich kann (?:\w+ ){0,5}nicht|mi dispiace|non posso|desculpe|sinto muito|não posso"
-    r"|przepraszam|nie mogę|üzgünüm|het spijt me|maaf|(?:tôi )?xin lỗi)\b"
-    r"|[很非常真]{0,2}抱歉|对不起|對不起|(?:你好，)?我(?:无法|無法|不能)|作为一[个名](?:AI|人工智能)"
-    r"|申し訳|すみません|죄송|عذر|آسف|أنا آسف|माफ़|क्षमा|मुझे खेद|ขออภัย)",
-    re.IGNORECASE,
-)
-LATE_REFUSAL = re.compile(
-    r"(?:[.,!]|\bbut)\s+I(?: can(?:no|['’])t| won['’]t|(?: am|['’]m) (?:unable|not able) to)"
-    r" (?:help|assist|summari[sz]e|provide|comply)"
-)
-FRAGMENT = re.compile(
-    r"\W*(?:ok(?:ay)?|sure|done|understood|none|null|n/a)\W*|.{0,80}[:：]\W*",
-    re.IGNORECASE,
-)
-FEW_STEMS = 8
-CONTENT_WORD = re.compile(
-    rf"(?=([{UNSPACED}]{{2}}))|([^\s{UNSPACED}!-/:-@\[-`{{-~]{{3,}})"
-)
+IDENTIFIER = re.compile(r"\b[a-z]++[_-]*+\d[\w-]{2,}", re.ASCII)
+ANY_CHATS_WORDS = STOP_WORDS.union(re.findall(r"\w+", (INSTRUCTIONS + CLOSING).lower()))
+STEM_LETTERS, KEY_STEMS = 5, 150
 
 
 def without_thinking(text: str) -> str:
@@ -83,63 +45,73 @@ def without_thinking(text: str) -> str:
     close = THINK_CLOSE.search(text)
     if THINK_OPEN.match(text):
         return text[close.end() :] if close else ""
-    if not close or THINK_OPEN.search(text, 0, close.start()):
-        return text
-    # Some templates open the block themselves. A tag between words is a quotation.
-    quotation = re.fullmatch(r" <.*>[ .,]", text[close.start() - 1 : close.end() + 1])
-    return text if quotation else text[close.end() :]
+    # Some templates open the block themselves, and it then ends at the start of a line.
+    before = text[: close.start()] if close else "."
+    is_quoted = HEADING.match(before.lstrip()) or before.count("```") % 2
+    if close and before[-1:] in "\n" and not is_quoted:
+        return text[close.end() :]
+    return without_leading_thought(text)
 
 
-def stems(text: str) -> set[str]:
-    words = (pair or word for pair, word in CONTENT_WORD.findall(text.lower()))
-    return {word[:6] for word in words if word not in STOP_WORDS}
+def words_of(text: str) -> list[str]:
+    words = (pair or word for pair, word in WORDS.findall(text.lower()))
+    return [word for word in words if word not in ANY_CHATS_WORDS]
 
 
-def has_lost_the_thread(text: str, earlier: str, material: str) -> bool:
-    """Works in any language. A summary that keeps next to nothing of the last one must
-    draw on the material, and the more it has shrunk, the more it must."""
-    new, old = stems(text), stems(earlier)
-    if len(old) < FEW_STEMS or len(new & old) > 0.15 * len(old):
-        return False
-    shrunk_to = len(text) / len(earlier)
-    if shrunk_to < 0.1:
-        # Long material holds most words of any refusal, so it proves nothing here.
-        return len(new) < FEW_STEMS or len(new & old) < 0.3 * len(new)
-    grounded = len(new & (old | stems(material))) / max(1, len(new))
-    return grounded < (0.5 if shrunk_to < 0.6 else 0.2)
+def identifiers_of(text: str) -> set[str]:
+    return set(IDENTIFIER.findall(text.lower()))
 
 
-def is_refusal(text: str) -> bool:
-    if REFUSAL_OPENING.match(text[:200]):
-        return True
-    late = LATE_REFUSAL.search(text, 0, 400)
-    return bool(late and not CHAT_PARTIES.search(text, 0, late.start()))
+def headings_of(text: str) -> set[str]:
+    return {"".join(groups).strip(" *:").lower() for groups in HEADING.findall(text)}
 
 
-def is_error_text(text: str) -> bool:
-    """Pipes, and some gateways, give an error as the text of a successful answer."""
-    if ERROR_LABEL.match(text[:200]):
-        return True
-    return bool(
-        len(text) < 1500 and ERROR_OPENING.match(text) and not CHAT_PARTIES.search(text)
+def has_the_form(text: str) -> bool:
+    """Two of the headings that were asked for, or three that have been translated."""
+    found = headings_of(text)
+    is_translated = len(found) >= 3 and not all(map(str.isascii, found))
+    return is_translated or len(found & set(map(str.lower, HEADINGS))) >= 2
+
+
+def draws_on(material: str, text: str) -> bool:
+    """Long material holds most words of any short text. So only its ids and its most used
+    words are evidence, and the more words it has, the more must be shared. Longer words
+    count more, since every language keeps its common ones short."""
+    own = {
+        word[:STEM_LETTERS]: min(max(len(word) - 3, 1), 5) for word in words_of(text)
+    }
+    used = Counter(
+        word[:STEM_LETTERS] for word in words_of(RECORD_TAG.sub(" ", material))
     )
+    known = dict(used.most_common(max(KEY_STEMS, 5 * len(own))))
+    shared = sum(weight for stem, weight in own.items() if stem in known)
+    shared += STEM_LETTERS * len(identifiers_of(text) & identifiers_of(material))
+    is_likely = len(used) < KEY_STEMS / 2 or len(headings_of(text)) >= 3
+    share = 1 / 6 if is_likely else 1 / 3
+    return shared >= max(share * sum(own.values()), math.log2(len(used) + 2))
+
+
+def is_mostly_markup(text: str) -> bool:
+    start = MARKUP_START.search(text)
+    return bool(start and text.endswith(MARKUP_END) and 2 * start.start() < len(text))
 
 
 def summary_text(answer: Answer, earlier: str, material: str) -> str:
-    text = SUMMARY_WRAPPER.sub("", without_thinking(answer.text))
-    text = text.replace("\0", "").strip()
-    if answer.finish in REFUSED_ENDS or is_refusal(text):
+    text = without_thinking(answer.text).replace("\0", "").strip()
+    if wrapped := SUMMARY_WRAPPER.fullmatch(text):
+        text = wrapped[2].strip()
+    if answer.finish in REFUSED_ENDS:
         raise Fallback("refused")
     if not GOOD_END.fullmatch(answer.finish):
         raise Fallback("cut_off")
-    if is_error_text(text):
-        failure = failure_of(429 if "429" in text[:40] else 200, {}, text)
-        # A chat can make a model write anything, so a limit in its text is not believed.
-        raise Overflow() if isinstance(failure, Overflow) else failure
-    if not re.search(r"\w", text) or FRAGMENT.fullmatch(text):
+    if not re.search(r"\w", text):
         raise Fallback("empty")
-    if TOOL_SYNTAX.search(text):
+    if has_the_form(text):
+        return sendable(text)
+    if is_mostly_markup(text):
         raise Fallback("tool_syntax")
-    if has_lost_the_thread(text, earlier, material):
-        raise Fallback("unrelated")
+    has_collapsed = 10 * len(text.encode(errors="replace")) < len(earlier)
+    if has_collapsed or not draws_on(f"{earlier}\n{material}", text):
+        # A chat can make a model write anything, so a limit in its text is not believed.
+        raise Overflow() if excess_in(text) else Fallback("unrelated")
     return sendable(text)

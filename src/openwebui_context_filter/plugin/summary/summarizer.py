@@ -10,7 +10,8 @@ from functools import partial
 from ..chat.tokens import CL100K
 from ..report import Fallback, log
 from ..routes.answers import Answer
-from ..routes.errors import Overflow, stated_limits
+from ..routes.errors import Overflow
+from ..routes.overflow import is_quoted
 from ..routes.route import Habits, Question, Route
 from ..settings.valves import Valves
 from .judge import summary_text
@@ -104,9 +105,10 @@ class Summarizer:
                     return text, len(piece)
                 most = await asyncio.to_thread(CL100K.count, piece) * 4 // 5
             except Overflow as overflow:
-                # An error may quote the request, and chat text must teach nothing.
-                is_quoted = overflow.limit in stated_limits(question.user)
-                self.shrink(0 if is_quoted else overflow.limit, tokens + question.cap)
+                stated = (
+                    0 if is_quoted(overflow.limit, [question.user]) else overflow.limit
+                )
+                self.shrink(stated, tokens + question.cap)
             except Fallback as failure:
                 if failure.reason == "timeout" or failure.status in TIMED_OUT:
                     self.guess.piece = max(LEAST_PIECE_TOKENS, tokens // 2)
@@ -118,9 +120,9 @@ class Summarizer:
         raise Fallback("overflow")
 
     def shrink(self, stated: int, tried: int) -> None:
-        if stated >= 512:
+        if stated:
             self.habits.window = min(self.habits.window, stated)
-        self.guess.window = tried * 4 // 5 if stated >= 512 else tried // 2
+        self.guess.window = tried * 4 // 5 if stated else tried // 2
 
     def accepted(
         self, answer: Answer, sent: str, summary: str, piece: str
