@@ -7374,7 +7374,7 @@ def lesson_line(lesson: Lesson, settings: Settings, is_admin: bool) -> str:
     size = f"{short(window.tokens)} tokens"
     if window.source == GUESSED:
         return f"Try again: as a guess, this chat will now be fitted to {size}."
-    line = f"Try again: this model takes only {size}, and the chat will now be fitted."
+    line = f"Try again: this model takes only {size}."
     rule = rules_for(settings.valves, settings.model.names).get("context_window")
     where = f"above line {rule.line} of" if rule else "to"
     lasting = f'"{settings.model.ids[0]}: context_window={window.tokens}"'

@@ -194,7 +194,7 @@ async def test_with_no_tool_the_filter_adds_what_was_said_and_the_prefix_holds(
     assert FACT not in text(plain)
     assert sent[: len(plain) - 1] == plain[:-1]
     found, _, question = sent[len(plain) - 1 :]
-    assert f"assistant: {FACT}" in found["content"]
+    assert f"assistant 1: {FACT}" in found["content"]
     assert "4711" not in found["content"]
     assert question == user(QUESTION)
     assert request_tokens({"messages": sent}) < window * 0.88

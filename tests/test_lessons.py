@@ -27,9 +27,7 @@ async def test_a_stated_limit_fits_the_retry_and_other_chats_on_any_worker(
     chat = host.chat(LONG)
     failed = await chat.ask(error=STATED)
     assert request_tokens(failed.body) > 24_000
-    assert failed.statuses == [
-        "Try again: this model takes only 16k tokens, and the chat will now be fitted."
-    ]
+    assert failed.statuses == ["Try again: this model takes only 16k tokens."]
     assert request_tokens((await chat.regenerate()).body) < 16_384
     host.restart()
     assert await size_of_another_chat(host) < 16_384

@@ -271,7 +271,7 @@ def test_what_recall_found_is_gone_with_its_message(host, gateway, page):
     shared = host.post(f"/api/v1/chats/{chat.id}/share")["share_id"]
     for path in (f"/s/{shared}", f"/c/{chat.id}"):
         page.goto(path)
-        page.get_by_text("recall_context").first.click()
+        page.get_by_text("View Result from").first.click()
         expect(page.get_by_text("shown to the model").first).to_be_visible()
         assert "zebra-4711" not in page.content()
     assert "zebra-4711" not in str(host.get(f"/api/v1/chats/share/{shared}"))

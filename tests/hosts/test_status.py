@@ -33,7 +33,7 @@ def test_turns_left_out_are_told_before_the_summarizers_failure(host, gateway):
     gateway.faults.extend([Raw(401)] * 9)
     chat = Chat(host, history=talk(25))
     left_out = 25 - len(chat.send("Go on.").remembered)
-    news, failure, _ = chat.statuses()[-1].split(" · ")
+    news, failure, *_ = chat.statuses()[-1].split(" · ")
     assert news.startswith(f"{left_out} earlier turns left out")
     assert failure.startswith("no new summary: the summarizer refused the key")
 

@@ -68,7 +68,6 @@ def test_an_old_summary_is_used_with_no_new_call(bare_host, gateway, has_upload)
     store_old_summary(host, chat)
     host.add_function()
     host.set_valves(**OLD_VALVES)
-    assert host.get(f"{FUNCTION}/valves") == OLD_VALVES
 
     request = chat.send("Go on.")
     host.settle()

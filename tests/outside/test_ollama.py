@@ -172,6 +172,7 @@ def test_the_window_is_the_servers_own_whatever_another_client_loaded(cf, route)
             if route == "openai":
                 host.set_connections((f"{ollama.url}/v1", "", {}))
             host.add_function()
+            host.set_valves(max_recent_turns=100)
             ollama.http.post(
                 "/api/copy", json={"source": MODEL, "destination": "copy:1"}
             )
