@@ -14,6 +14,7 @@ required_open_webui_version: 0.9.1
 import asyncio
 import base64
 import contextlib
+import contextvars
 import copy
 import difflib
 import email.utils
@@ -23,6 +24,7 @@ import html
 import httpx
 import importlib
 import inspect
+import io
 import json
 import logging
 import math
@@ -31,7 +33,6 @@ import secrets
 import sqlite3
 import ssl
 import string
-import struct
 import sys
 import threading
 import tiktoken
@@ -44,7 +45,7 @@ import uuid
 import weakref
 import zlib
 from abc import ABC, abstractmethod
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import (
     AsyncIterable,
@@ -60,9 +61,9 @@ from collections.abc import (
     Sequence,
 )
 from concurrent.futures import ThreadPoolExecutor
-from contextvars import Context, ContextVar, copy_context
+from contextvars import ContextVar, copy_context
 from dataclasses import asdict, dataclass, field, replace
-from enum import Enum, StrEnum, auto
+from enum import StrEnum
 from functools import cache, cached_property, lru_cache, partial
 from itertools import (
     accumulate,
@@ -78,9 +79,7 @@ from pydantic import BaseModel, Field, ValidationError, field_validator, model_v
 from types import SimpleNamespace
 from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeVar, get_args
 
-# ---- chat.cache ----------------------------------------------------------------------
-# The one kind of cache.
-
+# ---- chat.cache: The one kind of cache.
 Key = TypeVar("Key")
 Value = TypeVar("Value")
 
@@ -98,13 +97,14 @@ class Recent(OrderedDict[Key, Value]):
             self.popitem(last=False)
 
 
-# ---- chat.messages -------------------------------------------------------------------
-# One message in OpenAI's format: its text, images and calls, and who wrote it.
-
+# ---- chat.messages: One message in OpenAI's format: its text, images and calls, and
+# who wrote it.
 Message = dict[str, Any]
 
+DATA_URL = re.compile(r"data:image/[\w.+-]{1,30};base64,[A-Za-z0-9+/=]{200,}+")
 TOOL_IMAGES = "Here are the images from the tool results above."
 FILE_TAGS = re.compile(r"\A<attached_files>\n.*?</attached_files>\s*", re.DOTALL)
+SYSTEM_ROLES = ("system", "developer")
 UNDERSTOOD = {"role": "assistant", "content": "Understood."}
 REASONING_KEYS = {"reasoning_content", "reasoning_details", "reasoning", "thinking"}
 
@@ -226,6 +226,10 @@ def is_question(message: Message) -> bool:
     return message.get("role") == "user" and not is_tool_images(message)
 
 
+def tool_name(tool: Message) -> str:
+    return str((tool.get("function") or tool).get("name"))
+
+
 def name_and_arguments(call: Message) -> tuple[str, str]:
     function = call.get("function") or {}
     return str(function.get("name") or "tool"), str(function.get("arguments") or "")
@@ -243,8 +247,7 @@ def without_signatures(message: Message) -> Message:
     return rest | {"reasoning_details": others} if others else rest
 
 
-# ---- chat.identity -------------------------------------------------------------------
-# Hashes. Those of turns are table format 1 and must never change.
+# ---- chat.identity: Hashes. Those of turns are table format 1 and must never change.
 
 
 def as_bytes(texts: Iterable[str]) -> bytes:
@@ -288,57 +291,12 @@ def prefixes_of(keys: Iterable[str]) -> tuple[str, ...]:
     return tuple(prefixes)
 
 
-# ---- chat.pictures -------------------------------------------------------------------
-# A picture's size in pixels, read from the first bytes of its data URL.
-
-DATA_URL = re.compile(r"data:image/[\w.+-]{1,30};base64,[A-Za-z0-9+/=]{200,}+")
-MOST_JPEG_SEGMENTS = 200
-
-
-def bytes_at(url: str, offset: int, length: int) -> bytes:
-    start = url.index(",", 0, 100) + 1 + offset // 3 * 4
-    return base64.b64decode(url[start : start + 64])[offset % 3 :][:length]
-
-
-def jpeg_sides(url: str) -> tuple[int, ...]:
-    offset = 2
-    for _ in range(MOST_JPEG_SEGMENTS):
-        kind, length, *sides = struct.unpack(">xBHxHH", bytes_at(url, offset, 9))
-        if 0xC0 <= kind <= 0xCF and kind not in (0xC4, 0xC8, 0xCC):
-            return tuple(sides)
-        offset += 2 + length
-    return 0, 0
-
-
-def sides_of(url: str) -> tuple[int, ...]:
-    head = bytes_at(url, 0, 30)
-    if head.startswith(b"\x89PNG"):
-        return struct.unpack(">II", head[16:24])
-    if head.startswith(b"GIF8"):
-        return struct.unpack("<HH", head[6:10])
-    if head[8:16] == b"WEBPVP8 ":
-        return tuple(side & 0x3FFF for side in struct.unpack("<HH", head[26:30]))
-    if head[8:16] == b"WEBPVP8X":
-        return tuple(int.from_bytes(head[at : at + 3], "little") + 1 for at in (24, 27))
-    if head[8:16] == b"WEBPVP8L":
-        bits = int.from_bytes(head[21:25], "little")
-        return (bits & 0x3FFF) + 1, (bits >> 14 & 0x3FFF) + 1
-    return jpeg_sides(url) if head.startswith(b"\xff\xd8") else (0, 0)
-
-
-def pixels_of(url: str) -> int:
-    """0 for a link, or for data that cannot be read."""
-    with contextlib.suppress(ValueError, struct.error):
-        width, height = sides_of(url)
-        return width * height
-    return 0
-
-
-# ---- chat.tokens ---------------------------------------------------------------------
-# Sizes in tokens, in two ways: counted, or scaled up from a counted sample.
-
+# ---- chat.tokens: Sizes in tokens, in two ways: counted, or scaled up from a counted
+# sample.
 MESSAGE_TOKENS, CALL_TOKENS = 4, 12
 LEAST_IMAGE_TOKENS, USUAL_IMAGE_TOKENS = 300, 1600
+# Encrypted reasoning is billed as the text that it stands for, at this many bytes a token.
+ENCRYPTED_KEYS, ENCRYPTED_BYTES = (".data", ".signature", ".encrypted_content"), 4.9
 SLICE = 2000  # tiktoken 0.12 is quadratic in the length of one unbroken word
 PIECE = 8 * SLICE  # what is counted and remembered at once
 READ_AT_ONCE = 32  # messages
@@ -419,6 +377,22 @@ class Vocabulary:
 VOCABULARY = Vocabulary()
 
 
+PIXELS: Recent[int, int] = Recent(1024)  # by hash
+
+
+def pixels_of(url: str) -> int:
+    """0 for a link, or for data that cannot be read."""
+    if hash(url) not in PIXELS:
+        PIXELS[hash(url)] = 0
+        with contextlib.suppress(Exception):
+            from PIL import Image
+
+            data = io.BytesIO(base64.b64decode(url.partition(";base64,")[2]))
+            with Image.open(data, formats=("PNG", "JPEG", "GIF", "WEBP")) as picture:
+                PIXELS[hash(url)] = picture.width * picture.height
+    return PIXELS.get(hash(url), 0)
+
+
 def sample_of(texts: list[str]) -> str:
     """Evenly spread spots of the texts."""
     starts = list(accumulate(map(len, texts), initial=0))
@@ -457,6 +431,11 @@ class Ruler:
         tokens = max(LEAST_IMAGE_TOKENS, pixels // self.pixels_per_token)
         return min(tokens, self.most_image_tokens)
 
+    def newest_images(self, images: list[Message], tokens: int) -> list[Message]:
+        """As many as are within `tokens`."""
+        sizes = accumulate(map(self.image, reversed(images)))
+        return images[len(images) - sum(size <= tokens for size in sizes) :]
+
     def contents(self, messages: Iterable[Message]) -> tuple[list[str], int]:
         """Every text that a provider reads, and the tokens of all that is not text."""
         texts, fixed = [], 0
@@ -472,8 +451,11 @@ class Ruler:
                     texts += name_and_arguments(call)
                     fixed += CALL_TOKENS
                 if not REASONING_KEYS.isdisjoint(message):
-                    values = leaves(reasoning_of(message))
-                    texts += [value for _, value in values if isinstance(value, str)]
+                    for path, value in leaves(reasoning_of(message)):
+                        if path.endswith(ENCRYPTED_KEYS):
+                            fixed += int(len(str(value)) / ENCRYPTED_BYTES)
+                        elif isinstance(value, str):
+                            texts.append(value)
         return texts, fixed
 
     def size(self, messages: list[Message], limit: float = math.inf) -> int:
@@ -529,13 +511,12 @@ class Ruler:
         return reach
 
 
-CL100K, HUNGRY = Ruler(), Ruler(splits_digits=True)
+CL100K, DIGIT_SPLITTING = Ruler(), Ruler(splits_digits=True)
 
 
-# ---- chat.values ---------------------------------------------------------------------
-# The paths, addresses and ids in a tool's result, each whole or not at all. Notes repeat
-# them in the user's message, so nothing that could read as a sentence may pass.
-
+# ---- chat.values: The paths, addresses and ids in a tool's result, each whole or not
+# at all. Notes repeat them in the user's message, so nothing that could read as a
+# sentence may pass.
 SECRET_KEY = re.compile(
     r"passw|secret|token|api.?key|authorization|cookie", re.IGNORECASE
 )
@@ -691,9 +672,8 @@ def values_in_fields(fields: list[tuple[str, str]]) -> list[str]:
     return first_values([*ids, *ids_in(text)], [*paths, *paths_in(text[:4000])])
 
 
-# ---- chat.outcomes -------------------------------------------------------------------
-# How a call went. The host passes no status, so it is read from the result.
-
+# ---- chat.outcomes: How a call went. The host passes no status, so it is read from the
+# result.
 REJECTION = re.compile(
     r"[^\n]{0,60}?(?:(?:rejected|denied|declined|cancell?ed) by (?:the )?user"
     r"|user (?:rejected|denied|declined|cancell?ed|doesn't want to proceed)|was not approved)",
@@ -758,9 +738,8 @@ def outcome_of_prose(result: str) -> Outcome:
     return Outcome.FAILED if has_failed else Outcome.FINE
 
 
-# ---- chat.calls ----------------------------------------------------------------------
-# A tool call with its result, whether it came as messages or as a block of text.
-
+# ---- chat.calls: A tool call with its result, whether it came as messages or as a
+# block of text.
 RECALL_TOOL = "recall_context"
 # Of a key in snake case, the last words tell what it holds.
 RESOURCE_KEY = re.compile(
@@ -920,9 +899,8 @@ class Call:
         )
 
 
-# ---- chat.blocks ---------------------------------------------------------------------
-# Takes tool blocks, reasoning and status lines out of assistant text, in linear time.
-
+# ---- chat.blocks: Takes tool blocks, reasoning and status lines out of assistant text,
+# in linear time.
 TAG_REST = r"""(?:\s(?:"[^"]*+"|'[^']*+'|[^<>"']++)*+)?>"""
 DETAILS_TAG = re.compile(rf"<(?:details{TAG_REST}|/details\s*+>)", re.IGNORECASE)
 ATTRIBUTE = re.compile(r"""\s(\w++)\s*+=\s*+(?:"([^"]*+)"|'([^']*+)'|([^\s>]++))""")
@@ -991,16 +969,6 @@ class Block(NamedTuple):
     @property
     def call(self) -> Call:
         return Call(self.name, self.read(self.arguments), self.read(self.result))
-
-    @property
-    def glance(self) -> Call:
-        """The call with a long result cut and only its start decoded: enough for a note."""
-        span = self.result
-        if not span or span.stop - span.start <= 4000:
-            return self.call
-        raw = self.text[span.start : span.start + 4000]
-        start = self.decode(raw[:500])
-        return Call(self.name, self.read(self.arguments), start + raw[500:])
 
 
 class Sample(NamedTuple):
@@ -1155,9 +1123,8 @@ def without_leading_thought(text: str) -> str:
     return text[found.end :] if found and is_thought else text
 
 
-# ---- chat.rounds ---------------------------------------------------------------------
-# A tool round, the unit that is kept or cut, so that no cut can part a call and its result.
-
+# ---- chat.rounds: A tool round, the unit that is kept or cut, so that no cut can part
+# a call and its result.
 CALL_KEYS = ("tool_calls", "function_call")
 
 
@@ -1179,7 +1146,7 @@ class Round:
     @cached_property
     def weight(self) -> int:
         """A rough size to place cuts by, for any model."""
-        return HUNGRY.rough(self.messages)
+        return DIGIT_SPLITTING.rough(self.messages)
 
     def edited(self, edit: Callable[[Message], Message]) -> "Round":
         """With `edit` applied to each of its messages, in their order."""
@@ -1287,28 +1254,153 @@ def split(
         yield round_
 
 
-# ---- chat.turns ----------------------------------------------------------------------
-# A request's message list as standing instructions, finished turns and a running turn.
-
-NO_QUESTION = {"role": "user", "content": "(The chat begins.)"}
-LONG_LOOP_ROUNDS = 5
-LEAD_IN = re.compile(
-    r"(?:(?:Now|Next|First),? )?[Ll]et(?: me|'s) .{0,160}|Now .{0,160}:"
+# ---- chat.documents: The documents that the host has put into the system text or the
+# running message.
+SOURCE_OPENING = re.compile(
+    r'<source id="\d+"(?:(?: [\w-]+="[^"]{0,2000}")*|[^>]{0,2000})>'
 )
+SOURCE_END = "</source>"
+# A document may quote the tags, so only this sequence parts two of them.
+NEXT_SOURCE = re.compile(rf"{SOURCE_END}\n({SOURCE_OPENING.pattern})")
+CONTEXT_END = re.compile(rf"{SOURCE_END}(?:\n</context>\n)?\n?")
+THREAD_START = "Here's the thread history:\n\n\n"
+THREAD_END = "\n\n\nContinue the conversation"
 
 
-def without_lead_in(round_: Round) -> Round:
-    """Such as "Let me run the tests.", which says nothing once its call is gone."""
-    text = text_of(round_.opener).rstrip()
-    start = max(map(text.rfind, (". ", "! ", "\n"))) + 1
-    if not round_.calls or not LEAD_IN.fullmatch(text[start:].strip()):
-        return round_
-    return replace(round_, opener=with_text(round_.opener, text[:start].rstrip()))
+class Source(NamedTuple):
+    """A document between the host's tags. A channel's thread has none, and the tag of a
+    page that a tool has fetched has no body."""
+
+    opening: str
+    body: str
+
+    @property
+    def text(self) -> str:
+        return self.opening + self.body + (SOURCE_END if self.opening else "")
+
+    @property
+    def name(self) -> str:
+        return "".join(re.findall(r' name="([^"]*)"', self.opening)[:1])
 
 
-def prose_of(rounds: list[Round]) -> str:
-    texts = (text_of(round_.opener) for round_ in rounds)
-    return "\n\n".join([text for text in texts if not blank(text)])
+class Context(NamedTuple):
+    """The admin's RAG template around the sources."""
+
+    before: str = ""
+    sources: tuple[Source, ...] = ()
+    after: str = ""
+    is_in_system: bool = False
+
+    @property
+    def text(self) -> str:
+        return self.before + "\n".join(s.text for s in self.sources) + self.after
+
+
+class Hints(NamedTuple):
+    """What the host tells of a request. A script may tell none of it."""
+
+    typed: str | None = None  # the running message's first text, without documents
+    own_system: tuple[str, ...] = ()  # with the model's own prompt, and without
+    first_document: str = ""
+    has_context: bool = True  # at `inlet`, the host has not added it yet
+
+
+def context_in(text: str, hints: Hints) -> Context:
+    """The template's own example of a tag has no name, and stands within a line."""
+    end = text.rfind(SOURCE_END) if hints.has_context else 0
+    for found in SOURCE_OPENING.finditer(text, 0, max(0, end)):
+        starts_line = text[found.start() - 1 : found.start()] in ("", "\n", ">")
+        is_real = hints.first_document or starts_line or " name=" in found[0]
+        if is_real and text.startswith(hints.first_document, found.end()):
+            pieces = [found[0], *NEXT_SOURCE.split(text[found.end() : end])]
+            sources = tuple(map(Source, pieces[::2], pieces[1::2]))
+            return Context(
+                text[: found.start()], sources, text[end + len(SOURCE_END) :]
+            )
+    return Context()
+
+
+def question_apart(message: Message, hints: Hints) -> tuple[Message, Context]:
+    """The host puts its context before each text part."""
+    parts = parts_of(message)
+    first = next((str(part["text"]) for part in parts if "text" in part), "")
+    if hints.typed is None:
+        closing = CONTEXT_END.match(first, max(0, first.rfind(SOURCE_END)))
+        added = first[: closing.end()] if closing else ""
+    else:
+        added = first[: max(0, first.rfind(hints.typed))]
+    if not (context := context_in(added, hints)).sources:
+        return message, context
+    if isinstance(message["content"], str):
+        return message | {"content": first.removeprefix(added)}, context
+    bare = [
+        p | {"text": p["text"].removeprefix(added)} if "text" in p else p for p in parts
+    ]
+    return message | {"content": bare}, context
+
+
+def system_apart(message: Message, hints: Hints) -> tuple[Message, Context, str]:
+    """The host puts its context after the admin's text. Also gives a channel's thread."""
+    text = text_of(message)
+    ends = [text.find(own) + len(own) for own in hints.own_system if own in text]
+    is_told, end = bool(ends), ends[0] if ends else 0
+    context = context_in(text[end:], hints)._replace(is_in_system=True)
+    if context.sources:
+        text = text[:end] if is_told else context.before
+        context = context if is_told else context._replace(before="")
+    start, stop = text.find(THREAD_START) + len(THREAD_START), text.rfind(THREAD_END)
+    thread = text[start:stop] if len(THREAD_START) <= start < stop else ""
+    if not (context.sources or thread):
+        return message, context, ""
+    bare = text[:start] + text[stop:] if thread else text
+    return message | {"content": bare}, context, thread
+
+
+def taken_apart(
+    messages: list[Message], hints: Hints
+) -> tuple[list[Message], Context, str]:
+    """The messages as people wrote them, the host's context, and a channel's thread."""
+    bare, context, thread = list(messages), Context(), ""
+    if bare[0].get("role") in SYSTEM_ROLES:
+        bare[0], context, thread = system_apart(bare[0], hints)
+    asked = next((n for n in reversed(range(len(bare))) if is_question(bare[n])), None)
+    if asked is not None and not context.sources:
+        bare[asked], context = question_apart(bare[asked], hints)
+    return bare, context, thread
+
+
+# ---- chat.tables: Whether a document is a table, a part of which must not pass for the
+# whole.
+SAMPLE_LINES = 30
+
+
+class Rows(NamedTuple):
+    header_end: int
+    rows: int
+
+
+def table_of(source: Source) -> Rows | None:
+    """Most lines of a table have as many separators as its header, and are no sentences.
+    The host writes each field of a CSV file on a line of its own, after its column."""
+    body = source.body
+    *lines, _ = body[:20_000].split("\n", SAMPLE_LINES)
+    if source.name.lower().endswith(".csv") and len(lines) > 1 and ": " in lines[1]:
+        if (rows := body.count(f"\n{lines[1].partition(': ')[0]}: ")) > 1:
+            return Rows(0, rows)
+    for separator in "\t|;,":
+        counts = [0 if line.endswith(".") else line.count(separator) for line in lines]
+        usual = max(counts, key=counts.count, default=0)
+        if usual and counts.count(usual) > max(5, len(lines) * 2 // 3):
+            first = counts.index(usual) + 1
+            first += not "".join(lines[first : first + 1]).strip("|-: \r")  # Markdown
+            end = sum(len(line) + 1 for line in lines[:first])
+            return Rows(end, sum(separator in row for row in body[end:].split("\n")))
+    return None
+
+
+# ---- chat.turns: A request's message list as standing instructions, finished turns and
+# a running turn.
+NO_QUESTION = {"role": "user", "content": "(The chat begins.)"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -1319,9 +1411,7 @@ class Turn:
     question: Message
     replies: list[Message]
     status_lines: re.Pattern[str]
-    known: tuple[int, list[Round]] | None = (
-        None  # the rounds of its first so many replies
-    )
+    known: tuple[int, list[Round]] | None = None  # the rounds of so many replies
 
     @property
     def messages(self) -> list[Message]:
@@ -1362,34 +1452,28 @@ class Turn:
 
     @cached_property
     def answer(self) -> str:
-        return prose_of([round_ for round_, _ in self.scrubbed])
-
-    @cached_property
-    def terse(self) -> list[Round]:
-        """The same rounds, to be shown without their calls. In a long loop that came to an
-        answer, they lose the sentences that only announce a call."""
-        rounds = [round_ for round_, _ in self.scrubbed]
-        if len(rounds) < LONG_LOOP_ROUNDS or rounds[-1].calls:
-            return rounds
-        return [*map(without_lead_in, rounds[:-1]), rounds[-1]]
-
-    @cached_property
-    def gist(self) -> str:
-        return prose_of(self.terse)
+        texts = (text_of(round_.opener) for round_, _ in self.scrubbed)
+        return "\n\n".join([text for text in texts if not blank(text)])
 
     @cached_property
     def calls(self) -> list[Call]:
-        """The results of blocks are only glanced at."""
-        return self.calls_by(lambda block: block.glance)
-
-    @property
-    def whole_calls(self) -> list[Call]:
-        return self.calls_by(lambda block: block.call)
-
-    def calls_by(self, read: Callable[[Block], Call]) -> list[Call]:
         """Without recall's, which may quote what has since been deleted."""
-        calls = flat([*map(read, blocks), *r.calls] for r, blocks in self.scrubbed)
+        calls = flat(
+            [*(b.call for b in blocks), *r.calls] for r, blocks in self.scrubbed
+        )
         return [call for call in calls if call.name != RECALL_TOOL]
+
+    @cached_property
+    def requests(self) -> int:
+        return 1 + sum([bool(message.get("tool_calls")) for message in self.replies])
+
+    @cached_property
+    def weight(self) -> int:
+        """The tokens of its question and prose, roughly: a token is about four bytes in
+        any script. It reads no more of the turn than it has to."""
+        prose = "".join([text_of(m) for m in self.replies if m["role"] == "assistant"])
+        text = text_of(self.question) + (self.answer if "<details" in prose else prose)
+        return len(DATA_URL.sub("", text).encode(errors="replace")) // 4
 
     def may_call(self, is_wanted: Callable[[str], object]) -> bool:
         """A quick look at the names of its native calls, without reading the turn."""
@@ -1413,8 +1497,22 @@ class Turn:
 
 @dataclass(frozen=True, eq=False)
 class Chat:
+    """The host's context and a channel's thread are apart from what people wrote."""
+
     head: list[Message]
     turns: list[Turn]
+    tools: list[Message] = field(default_factory=list)
+    context: Context = Context()
+    thread: str = ""
+
+    @property
+    def asked(self) -> str:
+        return self.turns[-1].words
+
+    @cached_property
+    def documents(self) -> list[Source]:
+        sources = dict.fromkeys([*self.context.sources, Source("", self.thread)])
+        return [source for source in sources if source.body]
 
     @cached_property
     def finished(self) -> list[Turn]:
@@ -1463,7 +1561,7 @@ def parse(messages: list[Message], status_lines: re.Pattern[str]) -> Chat:
             replies.append(message)
         elif role == "user" and is_question(message):
             turns.append(Turn(message, replies := [], status_lines))
-        elif role in ("system", "developer"):
+        elif role in SYSTEM_ROLES:
             head.append(message)
         elif replies and role:
             replies.append(message)
@@ -1473,9 +1571,20 @@ def parse(messages: list[Message], status_lines: re.Pattern[str]) -> Chat:
     return Chat(head, turns)
 
 
-# ---- settings.typed ------------------------------------------------------------------
-# Text as an admin types it: amounts, patterns and ids.
+class Reading(NamedTuple):
+    """How one reply's requests are read."""
 
+    status_lines: re.Pattern[str]
+    hints: Hints
+
+
+def read(messages: list[Message], tools: list[Message], reading: Reading) -> Chat:
+    bare, context, thread = taken_apart(messages, reading.hints)
+    chat = parse(bare, reading.status_lines)
+    return Chat(chat.head, chat.turns, tools, context, thread)
+
+
+# ---- settings.typed: Text as an admin types it: amounts, patterns and ids.
 AMOUNT = re.compile(
     r"(?:(?P<whole>\d{1,3}(?:[,._'\s]\d{3}){1,3}|\d{1,10})"
     r"|(?P<number>\d{1,6}(?:[.,]\d{1,2}|\.\d{3})?)\s*(?P<unit>[km]))(?:\s*tokens)?",
@@ -1528,9 +1637,7 @@ def nearest_hint(typed: str, known: Iterable[str]) -> str:
     return f"; the nearest is {name!r}" if (name := nearest(typed, known)) else ""
 
 
-# ---- settings.valves -----------------------------------------------------------------
-# The settings, as the Valves page shows them.
-
+# ---- settings.valves: The settings, as the Valves page shows them.
 LEAST_WINDOW = 256
 # Not pydantic constraints: a stored value that fails validation would stop every chat.
 LEAST = {"context_window": LEAST_WINDOW, "token_budget": 1, "summary_max_tokens": 1}
@@ -1595,12 +1702,12 @@ class Valves(BaseModel):
     max_recent_turns: int = valve(
         20,
         "The most earlier turns that are sent with their replies. Older ones are "
-        "summarized or left out. Higher costs more.",
+        "summarized or left out; at Default, only once that saves much.",
     )
     compress_trigger_turns: int = valve(
         10,
-        "Summarize when more than this many turns are not yet in the summary. Lower "
-        "means shorter requests, but more summary calls and cache misses.",
+        "Summarize when more than this many turns are not yet in the summary; at "
+        "Default, only once that saves much.",
     )
     token_budget: int = valve(
         30_000,
@@ -1618,10 +1725,9 @@ class Valves(BaseModel):
         "the window, after their turns are summarized or left out. 0 keeps none.",
     )
     keep_tool_tokens: int = valve(
-        3000,
-        "Tool calls and results of earlier turns stay, up to this many tokens in all. "
-        "Higher means larger requests, but the model has to look up less. 0 removes "
-        "them all.",
+        12_000,
+        "Tool calls, results and reasoning of earlier turns stay, up to this many tokens "
+        "in all; at Default, fewer in a chat with many calls a turn. 0 removes them all.",
     )
     keep_tool_turns: int = valve(
         0,
@@ -1755,9 +1861,7 @@ def checked(valves: Valves) -> tuple[Valves, list[str]]:
     return valves, problems
 
 
-# ---- settings.rules ------------------------------------------------------------------
-# Settings by model: the lines of `model_settings`.
-
+# ---- settings.rules: Settings by model: the lines of `model_settings`.
 API_CALLER = "@api"
 SITE_WIDE = ("summary_base_url", "summary_api_key", "model_settings", "priority")
 NEXT_SETTING = re.compile(r"[,;]\s*(?=[A-Za-z][\w -]*=)")
@@ -1898,9 +2002,8 @@ def valves_for(valves: Valves, names: list[str]) -> Valves:
     return valves.model_copy(update=update)
 
 
-# ---- settings.models -----------------------------------------------------------------
-# What is known of a model: how it counts, what it accepts, and who serves it.
-
+# ---- settings.models: What is known of a model: how it counts, what it accepts, and
+# who serves it.
 LITELLM_CREATED = 1677610602  # the date that it lists for every model
 REPLY_CAPS = ("max_completion_tokens", "max_tokens", "num_predict")
 OLLAMA_ADDRESS = re.compile(r"https?://(?:ollama\.com|[^/]*:11434)(?:/|$)")
@@ -2019,9 +2122,7 @@ class Model:
         )
 
 
-# ---- settings.windows ----------------------------------------------------------------
-# A model's window, from the best source that has one.
-
+# ---- settings.windows: A model's window, from the best source that has one.
 # Where providers report the served window, the most specific first.
 WINDOW_FIELDS = (
     "max_model_len",
@@ -2072,6 +2173,14 @@ class Window(NamedTuple):
         return self.source != ASSUMED
 
 
+class LessonKeys(NamedTuple):
+    """Where a window is stored that an error has taught."""
+
+    of_model: str = ""  # for a limit that the provider stated
+    of_user: str = ""  # for one that this user could have made up
+    of_chat: str = ""  # for a guess
+
+
 class Served(NamedTuple):
     """What a local server says of a model. 0 is for what it does not say."""
 
@@ -2112,8 +2221,9 @@ def window_of(
     return Window(Valves().context_window, ASSUMED)
 
 
-# ---- settings.settings ---------------------------------------------------------------
-# All that the steps may know besides the chat. It is fixed for a whole reply.
+# ---- settings.settings: All that the steps may know besides the chat. It is fixed for
+# a whole reply.
+MATCH_TOKENS, NOTE_CHARACTERS = 1700, 3000
 
 
 @dataclass(frozen=True)
@@ -2121,10 +2231,8 @@ class Settings:
     valves: Valves
     model: Model
     window: Window
-    reported: Window | None = None  # the window before any lesson lowered it
-    is_final: bool = (
-        True  # whether the body is as it will be sent, as it is not at `inlet`
-    )
+    lessons: LessonKeys = LessonKeys()
+    is_final: bool = True  # at `inlet`, the body is not yet as it will be sent
     has_tools: bool = False
     keeps_chosen_calls: bool = True  # those that keep_tools and keep_tool_turns name
     has_recall_tool: bool = False
@@ -2133,8 +2241,7 @@ class Settings:
     restores_cap: bool = False  # whether the host puts a model's own max_tokens back
     later_system: str = ""  # the model's own prompt, which the host adds afterwards
     headroom: int = 0  # tokens for the tools and results that it adds afterwards
-    typed: str = ""  # the running message without what the host added, if it tells
-    own_system: str = ""  # the same for the system text
+    forced_tool: str = ""
     parameters: str = ""  # the request's other fields, which an error may quote
 
     @property
@@ -2155,18 +2262,18 @@ class Settings:
         return 0 if is_apart else self.model.reply_cap
 
     @property
-    def searches_for_model(self) -> bool:
-        barred = self.valves.recall == "never" or self.is_oversize
-        return not barred and not self.has_recall_tool
+    def match_tokens(self) -> int:
+        """For what the filter looks up by itself, where the model has no tool for that."""
+        is_barred = self.valves.recall == "never" or self.is_oversize
+        allowed = min(MATCH_TOKENS, self.window.tokens // 10)
+        return 0 if is_barred or self.has_recall_tool else allowed
 
-    def pins(self, tool: str) -> bool:
-        chosen = self.keeps_chosen_calls and globs(self.valves.keep_tools).match(tool)
-        return bool(chosen) or (self.has_tools and tool == "view_skill")
+    @property
+    def note_characters(self) -> int:
+        return min(NOTE_CHARACTERS, self.window.tokens // 16)
 
 
-# ---- recall.index --------------------------------------------------------------------
-# Keyword search over passages of text, in any script.
-
+# ---- recall.index: Keyword search over passages of text, in any script.
 MOST_TERMS, MOST_HITS = 48, 1000
 # How much of a hit's score goes to the texts one to four places away: an answer
 # often shares no word with the question that it follows.
@@ -2311,183 +2418,234 @@ def ranked(scores: dict[int, float], may_lend: Callable[[int], bool]) -> list[in
     return sorted(totals, key=lambda position: -totals[position])
 
 
-# ---- steps.view ----------------------------------------------------------------------
-# What will be sent, and what happened on the way.
-
-RUNNING_REF = "current"
-NO_TEXT = "(empty message)"
-NO_REPLY = {
-    "role": "assistant",
-    "content": "No written answer was given to this message.",
-}
-
-
-class Event(Enum):
-    """Each comes with a number."""
-
-    OLD_RESULTS_LEFT_OUT = auto()
-    LOOP_RESULTS_LEFT_OUT = auto()
-    OLD_IMAGES_LEFT_OUT = auto()
-    IMAGES_LEFT_OUT = auto()
-    TEXTS_SHORTENED = auto()
-    MESSAGES_SHORTENED = auto()
-    DOCUMENT_PERCENT_SHOWN = auto()
-    CUT_TO_FIT = auto()
-    NO_ROOM_FOR_SUMMARY = auto()
-    TOO_LARGE = auto()
-
-
-class Exchange(NamedTuple):
-    """A finished turn as it is shown."""
-
-    turn: Turn
-    question: Message
-    replies: list[Message]
-    note: str = ""
-
-    @property
-    def messages(self) -> list[Message]:
-        return [framed(self.question, after=self.note), *self.replies]
-
-    def edited(self, edit: Callable[[Message], Message]) -> "Exchange":
-        """With `edit` applied to each of its messages, in their order."""
-        question = edit(self.question)
-        return self._replace(question=question, replies=list(map(edit, self.replies)))
+# ---- select.selection: What will be sent of a chat. `select` makes it, `fit` shrinks
+# it, `render` writes it.
+UNLIMITED = 10**9
+Span = tuple[int, int]
 
 
 class Memory(NamedTuple):
-    """A summary as the steps see it: what it says, and how many turns it stands for."""
+    """A summary as a request sees it: what it says, and how many turns it stands for."""
 
     text: str = ""
     turns: int = 0
     names: tuple[str, ...] = ()
 
 
-class Lead(NamedTuple):
-    """The record of the turns that are not shown."""
-
-    text: str = ""
-    images: tuple[Message, ...] = ()
-    rounds: tuple[Round, ...] = ()  # pinned calls
-
-
-class Source(NamedTuple):
-    """A document between the host's tags."""
-
-    opening: str
-    body: str
-    closing: str
-
-    @property
-    def text(self) -> str:
-        return "".join(self)
-
-
-class Excerpts(NamedTuple):
-    """What stands in for each document."""
-
-    texts: Mapping[Source, str]
-    percent_shown: int
-
-
 @dataclass(frozen=True)
-class View:
-    finished: list[Turn]
-    head: list[Message]
+class Selection:
+    """Turns are known by their index among the finished ones, and sizes are tokens."""
+
+    chat: Chat
+    settings: Settings
+    summary: Memory
+    start: int  # the first turn that is shown
+    kept_from: int  # the first that keeps its reasoning
+    kept: frozenset[Call]  # the calls that stay in the turns that are shown
+    pins: Mapping[Call, Round]  # those that stay in any case, the newest first
+    word_tokens: int  # for the user's words from the turns that are not shown
+    tools: list[Message]
     question: Message
     rounds: list[Round]
-    tools: str  # their specs, as JSON
-    summary: Memory
-    start: int  # the first finished turn that is shown
-    exchanges: tuple[Exchange, ...] = ()
-    kept: frozenset[Call] = frozenset()  # the calls that stay in those exchanges
-    pinned: tuple[Call, ...] = ()
-    names: tuple[str, ...] = ()  # the paths and ids of the turns before `start`
-    lead: Lead = Lead()
-    postscript: str = ""  # results whose calls are too large to send
-    # These two are chosen once, and handed on from round to round.
-    excerpts: Excerpts | None = None
-    matches: str | None = None
-    events: Mapping[Event, int] = field(default_factory=dict)
-
-    @classmethod
-    def of(cls, chat: Chat, summary: Memory, tools: str) -> "View":
-        question = chat.running.question
-        if question.get("content") is None:
-            question = question | {"content": NO_TEXT}
-        rounds = mended(chat.running.rounds)
-        return cls(
-            chat.finished, chat.head, question, rounds, tools, summary, summary.turns
-        )
-
-    def told(self, event: Event, number: int = 1) -> "View":
-        return replace(self, events={**self.events, event: number}) if number else self
-
-    def also(self, event: Event, number: int) -> "View":
-        """Adds to what an earlier step has told."""
-        return self.told(event, self.events.get(event, 0) + number)
+    # Only Fit changes the rest.
+    longest_last: int = UNLIMITED  # of the last question, and of its reply
+    longest_message: int = (
+        UNLIMITED  # of each earlier question, and of all their images
+    )
+    longest_reply: int = UNLIMITED
+    has_notes: bool = True
+    summary_wanted: int = 0  # how many turns one should cover, since they had to go
+    cut_calls: tuple[Call, ...] = ()  # of the running turn's older rounds
+    unsent_calls: tuple[Call, ...] = ()  # of its newest; their results are quoted
+    passages: Mapping[Source, list[Span]] | None = None
+    matches: str = ""
+    shortened_texts: int = 0
+    is_cut: bool = False
+    is_too_large: bool = False
 
     @property
     def left_out_turns(self) -> int:
         """Those that are neither shown nor in the summary."""
         return self.start - (self.summary.turns if self.summary.text else 0)
 
-    @cached_property
-    def last_remark(self) -> Message | None:
-        """The running message, if it came after a result."""
-        return next((r.remark for r in reversed(self.rounds) if r.remark), None)
-
-    @cached_property
-    def past(self) -> list[Message]:
-        """The lead joins the first shown question where it can: a message of its own
-        breaks strict role orders, and the running question is the host's prompt."""
-        messages, lead = flat(each.messages for each in self.exchanges), self.lead
-        if not lead.text:
-            return messages
-        if lead.rounds or not messages:
-            pinned = flat(round_.messages for round_ in lead.rounds)
-            messages = [{"role": "user", "content": ""}, *pinned, UNDERSTOOD, *messages]
-        first, *rest = messages
-        if lead.images:
-            parts = [text_part(lead.text), *lead.images, *parts_of(first)]
-            return [first | {"content": parts}, *rest]
-        return [framed(first, lead.text), *rest]
-
-    @property
-    def found(self) -> list[Message]:
-        """Matches come last in the history, so that the cached prefix holds."""
-        question = {"role": "user", "content": self.matches}
-        return [question, UNDERSTOOD] if self.matches else []
-
-    @cached_property
-    def loop(self) -> list[Message]:
-        return flat([round_.messages for round_ in mended(self.rounds)])
-
-    @property
-    def running(self) -> list[Message]:
-        messages = [self.question, *self.loop]
-        if self.postscript:
-            results = (n for n, m in enumerate(messages) if m["role"] == "tool")
-            last = max(results, default=0)
-            messages[last] = framed(messages[last], after=self.postscript)
-        return messages
-
-    @property
-    def messages(self) -> list[Message]:
-        return [*self.head, *self.past, *self.found, *self.running]
+    def keeps(self, call: Call) -> bool:
+        return call in self.kept or call in self.pins
 
 
-def asked(turn: Turn) -> Message:
-    return (
-        turn.question | {"content": NO_TEXT}
-        if is_empty(turn.question)
-        else turn.question
+# ---- select.pace: What pays. Every request of a turn reads the history again, so a
+# history costs its size times the chat's pace. A valve that is left alone goes by that;
+# one that is set is exact. Each rule is played through from the first turn, so what has
+# gone does not come back.
+PACE_TURNS = 3
+
+
+def pace_at(turns: list[Turn], finished: int) -> float:
+    """The mean number of requests in the last few turns."""
+    last = turns[max(0, finished - PACE_TURNS) : finished]
+    return sum(turn.requests for turn in last) / len(last)
+
+
+def is_set(valves: Valves, name: str) -> bool:
+    return name in valves.model_fields_set
+
+
+def removal_pays(turns: list[Turn], valves: Valves) -> Callable[[int, int, int], bool]:
+    """Whether the turns from `start` to `end` cost half of `token_budget` a turn, at the
+    pace of the moment when `finished` turns were."""
+    sizes = list(accumulate((turn.weight for turn in turns), initial=0))
+
+    def pays(start: int, end: int, finished: int) -> bool:
+        cost = (sizes[max(start, end)] - sizes[start]) * pace_at(turns, finished)
+        return 2 * cost >= valves.token_budget
+
+    return pays
+
+
+def count_acts(name: str, turns: list[Turn], valves: Valves) -> bool:
+    """Whether this count of turns calls for a summary of these, which none covers."""
+    moments = range(getattr(valves, name) + 1, len(turns) + 1)
+    if not moments or is_set(valves, name):
+        return bool(moments)
+    pays = removal_pays(turns, valves)
+    return any(pays(0, now - valves.freeze_turns, now) for now in moments)
+
+
+def trimmed_turns(turns: list[Turn], valves: Valves) -> int:
+    """How many go for `max_recent_turns`: in steps of half as many, so that the cached
+    prefix holds between them."""
+    most, start = valves.max_recent_turns, 0
+    step = max(1, (most + 1) // 2, min(2, most))
+    adapts = len(turns) > most and not is_set(valves, "max_recent_turns")
+    pays = removal_pays(turns, valves) if adapts else None
+    for now in range(most + 1, len(turns) + 1):
+        end = -(-(now - most) // step) * step
+        if end > start and (not pays or pays(start, end, now)):
+            start = end
+    return start
+
+
+def first_paying_traffic(turns: list[Turn], sizes: list[int], valves: Valves) -> int:
+    """The first turn whose tool traffic, of these sizes, stays. Once the budget is passed
+    all of it goes, but for the newest turn's if that fits alone."""
+    first = total = 0
+    for now, size in enumerate(sizes, 1):
+        budget: float = valves.keep_tool_tokens
+        if not is_set(valves, "keep_tool_tokens"):
+            budget = min(budget, 2 * budget / pace_at(turns, now))
+        if (total := total + size) > budget or not budget:
+            first, total = (now - 1, size) if 0 < size <= budget else (now, 0)
+    return first
+
+
+# ---- select.pins: Pinned results: those of `keep_tools`, and state that only a tool's
+# result holds.
+PINNED_SHARE = 1 / 6
+# A loaded skill or schema, and the task list, which each of two tools returns whole.
+LOADING_TOOLS = ("view_skill", "search_tools")
+TASK_TOOLS = ("create_tasks", "update_task")
+
+
+def pin_candidates(
+    turns: list[Turn], start: int, running: list[Round], settings: Settings
+) -> list[tuple[Call, Round]]:
+    """The newest of each distinct call, the newest first. Blocks of text count only from
+    the turn `start` on, and the user's answers only in the running turn."""
+    chosen = globs(settings.valves.keep_tools if settings.keeps_chosen_calls else "")
+    own = (*LOADING_TOOLS, *TASK_TOOLS) if settings.has_tools else ()
+    is_pinned = cache(lambda name: name in own or chosen.match(name))
+    found: list[tuple[Call, Round]] = []
+    for index, turn in enumerate(turns if own or settings.valves.keep_tools else ()):
+        if turn.may_call(is_pinned):
+            found += [(call, r) for r, _ in turn.scrubbed for call in r.calls]
+        if index >= start and settings.valves.keep_tools:
+            found += [(call, Round({})) for call in turn.calls if not call.sent]
+    current = flat([(call, round_) for call in round_.calls] for round_ in running)
+    newest: dict[object, tuple[Call, Round]] = {}
+    for call, round_ in reversed(found + current):
+        is_wanted = is_pinned(call.name) or (call.users_answer and round_ in running)
+        if is_wanted and call.name != RECALL_TOOL and not call.outcome:
+            key = (
+                TASK_TOOLS if call.name in TASK_TOOLS else (call.name, str(call.parsed))
+            )
+            if call.is_replayable or not call.sent:
+                newest.setdefault(key, (call, round_))
+    return [pin for pin in newest.values() if pin[1] not in running[-1:]]
+
+
+def pin_size(call: Call, round_: Round, settings: Settings) -> int:
+    thought = reasoning_of(without_signatures(round_.opener)) | {"role": "assistant"}
+    return settings.ruler.size([*call.messages, thought], settings.window.tokens)
+
+
+def pins_within(
+    pins: Iterable[tuple[Call, Round]], tokens: int, settings: Settings
+) -> dict[Call, Round]:
+    """Each that still has room, in the order given."""
+    taken = {}
+    for call, round_ in pins:
+        if (size := pin_size(call, round_, settings)) <= tokens:
+            taken[call], tokens = round_, tokens - size
+    return taken
+
+
+# ---- select.select: Which turns, calls and words are worth sending.
+WORDS_SHARE = 1 / 3
+
+
+def select(chat: Chat, summary: Memory, settings: Settings) -> Selection:
+    valves, window = settings.valves, settings.window.tokens
+    start = summary.turns + trimmed_turns(chat.finished[summary.turns :], valves)
+    shown, rounds = chat.finished[start:], mended(chat.running.rounds)
+    sizes = [CL100K.rough(traffic_of(turn, settings)) for turn in shown]
+    paying = first_paying_traffic(shown, sizes, valves)
+    whole = first_whole_turn(shown, settings)
+    kept = flat(turn.calls for turn in shown[whole:])
+    if settings.has_tools:
+        kept += [call for turn in shown[paying:] for call in turn.calls if call.sent]
+    pins = pin_candidates(chat.finished, start, rounds, settings)
+    return Selection(
+        chat,
+        settings,
+        summary,
+        start,
+        kept_from=start + min(paying, whole),
+        kept=frozenset(kept),
+        pins=pins_within(pins, int(window * PINNED_SHARE), settings),
+        word_tokens=min(valves.keep_user_tokens, int(window * WORDS_SHARE)),
+        tools=chat.tools,
+        question=chat.running.question,
+        rounds=rounds,
     )
 
 
-# ---- steps.records -------------------------------------------------------------------
-# How chat text is written into a request so that it stays text, and how it is shortened.
+def traffic_of(turn: Turn, settings: Settings) -> list[Message]:
+    """What keeping a turn whole adds to its prose. Claude's signatures go in any case."""
+    messages = []
+    for round_, _ in turn.scrubbed:
+        if reasoning_of(round_.opener):
+            thought = reasoning_of(without_signatures(round_.opener))
+            messages += [thought | {"role": "assistant"}] if thought else []
+        if settings.has_tools:
+            messages += flat(call.messages for call in round_.calls)
+            messages += filter(None, [round_.images])
+    return messages
 
+
+def first_whole_turn(turns: list[Turn], settings: Settings) -> int:
+    """Stripping a turn makes the provider read the later ones again. So turns go past
+    `keep_tool_turns` until they outweigh those, and are then stripped together."""
+    least = settings.valves.keep_tool_turns
+    if not (least and settings.keeps_chosen_calls):
+        return len(turns)
+    weights, first = [CL100K.rough(turn.replies) for turn in turns], 0
+    for edge in range(1, len(turns) - least + 1):
+        if sum(weights[first:edge]) > 1.5 * sum(weights[edge : edge + least]):
+            first = edge
+    return first
+
+
+# ---- render.text: How chat text is written into a request so that it stays text, and
+# how it is shortened.
 OWN_TAGS = (
     "tools_run|tool_result|cited|earlier_\\w+|user_(?:said|answer)|attached_files"
 )
@@ -2503,6 +2661,11 @@ FORGED_TAG = re.compile(
 NEEDS_NO_QUOTES = re.compile(r"[\w./\\…:@#=?&%~*+-]+")
 MARKER_TOKENS = 30
 LEAST_CLIP_TOKENS = 2 * MARKER_TOKENS
+NO_REPLY = {
+    "role": "assistant",
+    "content": "No written answer was given to this message.",
+}
+TEXT_BYTES = 2_000_000  # of a request, left free for all but its images
 TOLD_IMAGES = 5  # of one message, each with a marker of its own
 
 
@@ -2557,10 +2720,10 @@ def shortened(message: Message, tokens: int, settings: Settings) -> Message:
 def without_images(
     message: Message, gone: list[Message], settings: Settings
 ) -> Message:
-    """Says so in its place."""
+    """`gone` are its first so many. It says so in their place."""
     if not gone:
         return message
-    left = [part for part in media_of(message) if not any(part is g for g in gone)]
+    left = media_of(message)[len(gone) :]
     told = [marker("Image", address_of(part), settings) for part in gone[-TOLD_IMAGES:]]
     if more := len(gone) - len(told):
         told.append(f"[{more} more images left out]")
@@ -2568,14 +2731,21 @@ def without_images(
 
 
 def with_images_within(message: Message, tokens: int, settings: Settings) -> Message:
-    """The newest stay."""
-    gone = media_of(message)
-    while gone and (tokens := tokens - settings.ruler.image(gone[-1])) >= 0:
-        gone.pop()
-    return without_images(message, gone, settings)
+    """The newest stay, and always one."""
+    images = media_of(message)
+    kept = max(1, len(settings.ruler.newest_images(images, tokens)))
+    return without_images(message, images[:-kept], settings)
 
 
-def level(sizes: list[int], total: int) -> int:
+def excess_images(images: list[Message], settings: Settings) -> int:
+    """How many of the oldest pass `max_images`, or the bytes that providers accept."""
+    free = settings.model.most_request_bytes - TEXT_BYTES
+    sizes = accumulate(len(address_of(image)) for image in reversed(images))
+    allowed = sum(size <= free for size in sizes)
+    return len(images) - min(allowed, settings.valves.max_images or allowed)
+
+
+def fair_cap(sizes: list[int], total: int) -> int:
     """The largest cap under which the sizes add up to at most `total`."""
     for index, smallest in enumerate(sorted(sizes)):
         if smallest * (len(sizes) - index) > total:
@@ -2584,209 +2754,8 @@ def level(sizes: list[int], total: int) -> int:
     return max(sizes, default=0)
 
 
-# ---- steps.trim ----------------------------------------------------------------------
-# Leaves out the turns past `max_recent_turns`.
-
-
-def trim(view: View, settings: Settings) -> View:
-    """In steps of half as many, so that the cached prefix holds between them."""
-    most = settings.valves.max_recent_turns
-    step = max(1, (most + 1) // 2, min(2, most))
-    excess = max(0, len(view.finished) - view.start - most)
-    return replace(view, start=view.start + -(-excess // step) * step)
-
-
-# ---- steps.pins ----------------------------------------------------------------------
-# Pinned results: those of `keep_tools`, and skills that the model has loaded.
-
-
-def pin_candidates(view: View, settings: Settings) -> list[Call]:
-    """The newest of each distinct call, the newest first."""
-    if not (settings.has_tools or settings.valves.keep_tools):
-        return []
-    pins = cache(settings.pins)
-    turns = [turn for turn in view.finished if turn.may_call(pins)]
-    rounds = flat(turn.rounds for turn in turns) + view.rounds
-    newest: dict[object, Call] = {}
-    for call in reversed(flat(round_.calls for round_ in rounds)):
-        if (
-            pins(call.name)
-            and call.name != RECALL_TOOL
-            and call.is_replayable
-            and not call.outcome
-        ):
-            newest.setdefault((call.name, str(call.parsed)), call)
-    return list(newest.values())
-
-
-def calls_within(calls: Iterable[Call], tokens: int, settings: Settings) -> list[Call]:
-    """Each that still has room, in the order given."""
-    taken = []
-    for call in calls:
-        if (cost := settings.ruler.size(call.messages, tokens)) <= tokens:
-            taken.append(call)
-            tokens -= cost
-    return taken
-
-
-def pinned_rounds(view: View) -> tuple[Round, ...]:
-    """The pinned calls of finished turns that no shown turn holds."""
-    shown = {call for each in view.exchanges for call in each.turn.calls} & view.kept
-    if not (homeless := set(view.pinned) - shown):
-        return ()
-    names = {call.name for call in homeless}
-    rounds = flat(t.rounds for t in view.finished if t.may_call(names.__contains__))
-    return tuple(
-        Round(round_.opener | {"content": ""}, round_.calls).only(homeless)
-        for round_ in rounds
-        if not homeless.isdisjoint(round_.calls)
-    )
-
-
-# ---- steps.useful --------------------------------------------------------------------
-# Which calls of finished turns are worth `keep_tool_tokens`, judged by their shape.
-
-Costs = dict[Call, int]
-BRIEF_TURN_CALLS, MOST_WRITINGS = 3, 8
-MOST_CHARACTERS_A_TOKEN = 6  # so that what is plainly too large is not measured
-
-
-def useful_calls(turns: list[Turn], budget: int, pinned: Container[Call]) -> list[Call]:
-    """All, until a chat passes the budget. From then on, brief turns add their small
-    calls, which a follow-up may point to. A turn of much work, or a full budget, leaves
-    only the model's newest writing."""
-    if not budget:
-        return []
-    native = [[c for c in turn.calls if c.answer and c not in pinned] for turn in turns]
-    characters = sum(len(call.result) for call in flat(native))
-    may_fit = characters <= 2 * budget * MOST_CHARACTERS_A_TOKEN
-    if may_fit and CL100K.within(flat(map(traffic_of, turns, native)), budget):
-        return flat(native)
-    kept: Costs = {}
-    full = budget * 9 // 10  # since the costs are rough
-    for turn, calls in zip(turns, native):
-        small = small_calls(turn, calls, budget // 3)
-        if small is None:
-            writing = list(filter(is_authored, calls))[-MOST_WRITINGS:]
-            kept = newest_writing(kept | costs_of(turn, writing), budget)
-        elif sum(kept.values()) + sum(small.values()) > full:
-            kept = newest_writing(kept, budget) | small
-        else:
-            kept |= small
-    return list(kept)
-
-
-def traffic_of(turn: Turn, calls: list[Call]) -> list[Message]:
-    """All that keeping these calls adds to a request."""
-    messages, wanted = flat(call.messages for call in calls), set(calls)
-    for round_ in turn.rounds:
-        if not wanted.isdisjoint(round_.calls):
-            if thought := reasoning_of(round_.opener):
-                messages.append(thought | {"role": "assistant"})
-            if round_.images:
-                messages.append(round_.images)
-    return messages
-
-
-def costs_of(turn: Turn, calls: Iterable[Call]) -> Costs:
-    return {call: CL100K.rough(traffic_of(turn, [call])) for call in calls}
-
-
-def small_calls(turn: Turn, calls: list[Call], most: int) -> Costs | None:
-    """Of a brief turn, all but its outsized calls. None for a turn of much work."""
-    lengths = {call: len(call.arguments) + len(call.result) for call in calls}
-    longest = most * MOST_CHARACTERS_A_TOKEN
-    if len(calls) > BRIEF_TURN_CALLS and sum(lengths.values()) > longest:
-        return None
-    costs = costs_of(turn, (call for call in calls if lengths[call] <= longest))
-    small = {call: cost for call, cost in costs.items() if cost <= most}
-    is_brief = len(calls) <= max(BRIEF_TURN_CALLS, len(small))
-    return small if is_brief and sum(small.values()) <= most else None
-
-
-def is_authored(call: Call) -> bool:
-    """Whether the model wrote lines into something. Its later edits quote them."""
-    wrote = "\\n" in call.arguments and 2 * len(call.arguments) > len(call.result)
-    return wrote and bool(call.targets) and not call.outcome
-
-
-def newest_writing(costs: Costs, budget: int) -> Costs:
-    """More of it would cost more than the look-ups that it saves."""
-    taken: Costs = {}
-    for call, cost in reversed(costs.items()):
-        most = budget // 5 if taken else budget // 3
-        if is_authored(call) and sum(taken.values()) + cost <= most:
-            taken[call] = cost
-    return dict(reversed(taken.items()))
-
-
-# ---- steps.retain --------------------------------------------------------------------
-# Which calls of the finished turns stay with their results. The rest are stripped.
-
-
-def retain(view: View, settings: Settings) -> View:
-    turns, sixth = view.finished[view.start :], settings.window.tokens // 6
-    pinned = calls_within(pin_candidates(view, settings), sixth, settings)
-    whole = first_whole_turn(turns, settings)
-    budget = settings.valves.keep_tool_tokens if settings.has_tools else 0
-    useful = useful_calls(turns[:whole], budget, set(pinned))
-    kept = frozenset([*pinned, *useful, *flat(turn.calls for turn in turns[whole:])])
-    exchanges = tuple(Exchange(turn, asked(turn), []) for turn in turns)
-    view = replace(view, exchanges=exchanges, pinned=tuple(pinned))
-    return keeping(view, kept, settings)
-
-
-def keeping(view: View, kept: frozenset[Call], settings: Settings) -> View:
-    exchanges = tuple(
-        each._replace(replies=replies_of(each.turn, kept, settings))
-        for each in view.exchanges
-    )
-    stripped = sum(call not in kept for each in exchanges for call in each.turn.calls)
-    view = replace(view, exchanges=exchanges, kept=kept)
-    return view.told(Event.OLD_RESULTS_LEFT_OUT, stripped)
-
-
-def replies_of(turn: Turn, kept: Container[Call], settings: Settings) -> list[Message]:
-    """Its prose as one reply, unless it keeps calls. Then it keeps its reasoning too,
-    which DeepSeek demands back."""
-    if any(call in kept and call.is_replayable for call in turn.calls):
-        rounds = mended(
-            (round_ if any(c in kept for c in round_.calls) else terse).only(kept)
-            for (round_, _), terse in zip(turn.scrubbed, turn.terse)
-        )
-        replies = flat(round_.messages for round_ in rounds)
-    else:
-        openers = [r.opener for r, _ in turn.scrubbed if media_of(r.opener)]
-        media = flat(media_of(without_signatures(opener)) for opener in openers)
-        replies = [with_content({"role": "assistant"}, turn.gist, media)]
-    if is_empty(replies[-1]) and replies[-1]["role"] == "assistant":
-        replies.pop()
-    if not replies:
-        replies.append(NO_REPLY)
-    elif replies[-1]["role"] != "assistant":
-        had_thought = "reasoning_content" in replies[0]
-        replies.append(
-            NO_REPLY | {"reasoning_content": ""} if had_thought else NO_REPLY
-        )
-    return [with_text(m, without_pictures(text_of(m), settings)) for m in replies]
-
-
-def first_whole_turn(turns: list[Turn], settings: Settings) -> int:
-    """Stripping a turn makes the provider read the later ones again. So turns go past
-    `keep_tool_turns` until they outweigh those, and are then stripped together."""
-    least = settings.valves.keep_tool_turns
-    if not (least and settings.keeps_chosen_calls):
-        return len(turns)
-    weights, first = [CL100K.rough(turn.replies) for turn in turns], 0
-    for edge in range(1, len(turns) - least + 1):
-        if sum(weights[first:edge]) > 1.5 * sum(weights[edge : edge + least]):
-            first = edge
-    return first
-
-
-# ---- steps.names ---------------------------------------------------------------------
-# The paths and ids that tools touched. A request names each of them once.
-
+# ---- render.names: The paths and ids that tools touched. A request names each of them
+# once.
 LONGEST_NAME, CARRIED_CHARACTERS = 400, 1300
 NAMED_CALLS, MOST_TARGETS = 60, 8  # of a turn, and of a call
 
@@ -2838,10 +2807,9 @@ def carried_names(
     return tuple(reversed(carried))
 
 
-# ---- steps.listing -------------------------------------------------------------------
-# Removed calls as one line: which tools ran on what, how that went, and what came back.
-
-NOTE_CHARACTERS, SUBJECT_CHARACTERS = 3000, 60
+# ---- render.listing: Removed calls as one line: which tools ran on what, how that
+# went, and what came back.
+SUBJECT_CHARACTERS = 60
 LAST_CALLS = (
     4  # are always named; an earlier one only if it failed or brings a new name
 )
@@ -2894,745 +2862,770 @@ def call_list(calls: list[Call], names: Names, room: int) -> str:
     return " ".join(listed)
 
 
-def tool_note(
-    calls: list[Call],
-    names: Names,
-    ref: str,
-    settings: Settings,
-    room: int = NOTE_CHARACTERS,
-) -> str:
-    room = min(room, NOTE_CHARACTERS, settings.window.tokens // 16)
+def tool_note(calls: list[Call], names: Names, ref: str, settings: Settings) -> str:
     where = f" ref={ref}" if settings.has_recall_tool else ""
-    return record("tools_run", call_list(calls, names, room), where)
+    return record("tools_run", call_list(calls, names, settings.note_characters), where)
 
 
-# ---- steps.notes ---------------------------------------------------------------------
-# The notes that stand in for removed calls. A model that sees no trace of its calls
-# repeats them, and one that sees stubs in its own replies imitates them, so a note goes
-# on the user's message.
-
-CARRIED_TURNS, SEARCHED_TURNS = 10, 100
+# ---- render.notes: The notes that stand in for removed calls. A model that sees no
+# trace of its calls repeats them, and one that sees stubs in its own replies imitates
+# them, so a note goes on the user's message.
 
 
-def write_notes(view: View, settings: Settings) -> View:
-    room = min(CARRIED_CHARACTERS, settings.window.tokens // 16)
-    trimmed = last_with_calls(view) if settings.valves.tool_notes else []
-    carried = carried_names(view.summary.names, trimmed, room)
-    names = Names(carried)
-    exchanges = tuple(
-        each._replace(note=note_of(number, view, names, settings))
-        for number, each in enumerate(view.exchanges, view.start)
-    )
-    return replace(view, exchanges=exchanges, names=carried)
-
-
-def last_with_calls(view: View) -> list[Turn]:
-    """Of the turns that are left out. Each request reads them, so they are few."""
-    first = max(view.summary.turns, view.start - SEARCHED_TURNS)
-    turns = (turn for turn in reversed(view.finished[first : view.start]) if turn.calls)
-    return list(islice(turns, CARRIED_TURNS))[::-1]
-
-
-def note_of(number: int, view: View, names: Names, settings: Settings) -> str:
-    turn = view.finished[number]
-    gone = [c for c in turn.calls if not (c in view.kept and c.is_replayable)]
-    records = answer_records(gone)
-    if gone and settings.valves.tool_notes:
+def note_of(index: int, chosen: Selection, names: Names) -> str:
+    """Blocks are always scrubbed, so the results of those that are kept are quoted."""
+    turn, settings = chosen.chat.finished[index], chosen.settings
+    gone = [c for c in turn.calls if not (chosen.keeps(c) and c.is_replayable)]
+    records = answer_records(gone, chosen.longest_message, settings)
+    if settings.valves.tool_notes and chosen.has_notes and turn.calls:
         # A lone result has its own ref. A turn's ref lists those of its parts.
-        lone = gone[0].result if len(turn.calls) == 1 and gone[0].answer else ""
-        ref = ref_of(lone) if lone and settings.has_recall_tool else turn.ref(number)
-        records.append(tool_note(gone, names, ref, settings))
-    return "\n".join(
-        records + cited(turn, settings) + chosen_blocks(turn, view, settings)
-    )
+        is_lone = len(turn.calls) == 1 and turn.calls[0].answer
+        ref = ref_of(turn.calls[0].result) if is_lone else turn.ref(index)
+        records += [tool_note(gone, names, ref, settings)] if gone else []
+        records += [] if settings.has_documents else cited(turn)
+    blocks = (call for call in gone if not call.sent and chosen.keeps(call))
+    return "\n".join([*records, *map(result_record, blocks)])
 
 
-def cited(turn: Turn, settings: Settings) -> list[str]:
+def cited(turn: Turn) -> list[str]:
     """Which page or file each [n] of the reply was. The host numbers a chat's documents
     first, and a request does not tell how many an earlier turn had."""
-    if settings.has_documents or FILE_TAGS.match(text_of(turn.question)):
+    names = dict.fromkeys(flat(call.sources for call in turn.calls))
+    if not names or FILE_TAGS.match(text_of(turn.question)):
         return []
-    names = enumerate(dict.fromkeys(flat(call.sources for call in turn.calls)), 1)
-    marks = re.findall(r"\d+", " ".join(re.findall(r"\[[\d, ]+\]", turn.answer)))
-    told = [
-        f"[{n}] {quoted(name, LONGEST_NAME)}" for n, name in names if str(n) in marks
-    ]
-    return (
-        [record("cited", " ".join(told))] if told and settings.valves.tool_notes else []
-    )
+    used = re.findall(r"\d+", " ".join(re.findall(r"\[[\d, ]+\]", turn.answer)))
+    told = {str(n): quoted(name, LONGEST_NAME) for n, name in enumerate(names, 1)}
+    listed = " ".join(f"[{n}] {name}" for n, name in told.items() if n in used)
+    return [record("cited", listed)] if listed else []
 
 
-def answer_records(calls: Iterable[Call]) -> list[str]:
+def answer_records(calls: list[Call], tokens: int, settings: Settings) -> list[str]:
     """What the user answered when the model asked, with what it asked."""
     records = []
-    for call in calls:
-        if answer := escaped(call.users_answer, OWN_TAG):
-            question = " ".join(v for key, v in call.inputs if key == "question")
-            to = f" to={quoted(question, 300)}" if question else ""
-            records.append(f"<user_answer{to}>{answer}</user_answer>")
+    for call in filter(lambda call: call.users_answer, calls):
+        answer = escaped(clipped(call.users_answer, tokens, settings), OWN_TAG)
+        question = " ".join(value for key, value in call.inputs if key == "question")
+        to = f" to={quoted(question, 300)}" if question else ""
+        records.append(f"<user_answer{to}>{answer}</user_answer>")
     return records
 
 
-def chosen_blocks(turn: Turn, view: View, settings: Settings) -> list[str]:
-    """Blocks are always scrubbed, so the results that valves keep are quoted instead."""
-    blocks = ((n, call) for n, call in enumerate(turn.calls) if not call.sent)
-    chosen = [n for n, call in blocks if call in view.kept or settings.pins(call.name)]
-    whole = turn.whole_calls if chosen else []
-    share = settings.window.tokens // 6 // max(1, len(chosen))
-    return [result_record(whole[n], share, settings) for n in chosen]
-
-
-def result_record(call: Call, tokens: int, settings: Settings) -> str:
+def result_record(call: Call) -> str:
     """A result that must be shown where its call cannot be."""
-    text = clipped(call.result, tokens, settings)
-    return record("tool_result", text, f" name={quoted(call.name, 64)}")
+    return record("tool_result", call.result, f" name={quoted(call.name, 64)}")
 
 
-# ---- steps.images --------------------------------------------------------------------
-# Holds a request to `max_images`, and to the bytes that providers accept.
-
-TEXT_BYTES = 2_000_000  # left free for the rest of the request
-
-
-def excess_images(messages: list[Message], settings: Settings) -> list[Message]:
-    """The oldest, as many as must go."""
-    images = flat(media_of(message) for message in messages)
-    slots = settings.valves.max_images or len(images)
-    free = settings.model.most_request_bytes - TEXT_BYTES
-    while images and slots and (free := free - len(address_of(images[-1]))) >= 0:
-        images.pop()
-        slots -= 1
-    return images
-
-
-def limit_images(view: View, settings: Settings) -> View:
-    if not (excess := excess_images(view.messages, settings)):
-        return view
-    waiting = iter(excess)
-
-    def limited(message: Message) -> Message:
-        """Must see the messages in their order, since one image may be in several."""
-        gone = [part for part, _ in zip(media_of(message), waiting)]
-        return without_images(message, gone, settings)
-
-    return replace(
-        view,
-        exchanges=tuple(each.edited(limited) for each in view.exchanges),
-        question=limited(view.question),
-        rounds=[round_.edited(limited) for round_ in view.rounds],
-    ).told(Event.IMAGES_LEFT_OUT, len(excess))
-
-
-# ---- steps.words ---------------------------------------------------------------------
-# The user's own words and images from the turns that are no longer shown.
-
-SAID_TOKENS = 8  # the tags around a message
+# ---- render.words: The user's own words and images from the turns that are no longer
+# shown.
+SAID_TOKENS = 12  # the tags around a message
 SHORT_TOKENS = 150  # a message is left out rather than cut to less
 FILE_ATTRIBUTE = re.compile(r'\b(?:name|id|url)="([^"]{1,200})"')
-
-
-class Bounds(NamedTuple):
-    """In tokens. Fit lowers them."""
-
-    longest: int = 10**9  # for one message or image
-    most: int = 10**9  # for all
 
 
 class Words(NamedTuple):
     lines: list[str]
     images: list[Message]
-    images_left_out: int
     shortened: int
 
 
-def carried_words(view: View, bounds: Bounds, settings: Settings) -> Words:
-    budget = min(
-        settings.valves.keep_user_tokens, settings.window.tokens // 3, bounds.most
-    )
-    hidden = [t for t in view.finished[: view.start] if t.question != NO_QUESTION]
-    turns, cap = affordable_turns(hidden, budget, settings)
-    texts = [clipped(turn.words, min(cap, bounds.longest), settings) for turn in turns]
-    images = flat(media_of(turn.question) for turn in turns)
-    if images:
-        free = budget - sum(settings.ruler.count(t) + SAID_TOKENS for t in texts)
-        images = affordable_images(images, view, bounds._replace(most=free), settings)
+def answers_of(turn: Turn, tokens: int, chosen: Selection) -> list[str]:
+    calls = turn.calls if turn.may_call("ask_user".__eq__) else []
+    return answer_records(calls, tokens, chosen.settings)
+
+
+def short_run(chosen: Selection, end: int) -> Iterator[tuple[int, int, int]]:
+    """The messages before turn `end`, the newest first, for as long as their short forms
+    are within `word_tokens`: each one's turn, size and short size. A later message may
+    take an earlier one back, so none is skipped but one that is said again later."""
+    seen, free = set[object](), chosen.word_tokens
+    for index in reversed(range(end)):
+        turn = chosen.chat.finished[index]
+        said = "".join([text_of(turn.question), *answers_of(turn, UNLIMITED, chosen)])
+        if media_of(turn.question) or not (
+            said in seen or turn.question == NO_QUESTION
+        ):
+            seen.add(said)
+            size = chosen.settings.ruler.count(said, chosen.word_tokens) + SAID_TOKENS
+            short = min(size, SHORT_TOKENS + SAID_TOKENS)
+            if (free := free - short) < 0:
+                return
+            yield index, size, short
+
+
+def carried_words(chosen: Selection, free_images: list[Message]) -> Words:
+    """Long messages are shortened before any goes. `free_images` are those that may stay."""
+    run, turns = list(short_run(chosen, chosen.start))[::-1], chosen.chat.finished
+    cap = fair_cap([size for _, size, _ in run], chosen.word_tokens) - SAID_TOKENS
+    cap = min(max(cap, 0), chosen.longest_message)
+    free = chosen.word_tokens - sum(min(size, cap + SAID_TOKENS) for _, size, _ in run)
+    own = {id(part) for index, _, _ in run for part in media_of(turns[index].question)}
+    images = [part for part in free_images if id(part) in own]
+    images = chosen.settings.ruler.newest_images(images, free)
     places = {id(image): place for place, image in enumerate(images, 1)}
-    numbers = {turn: number for number, turn in enumerate(view.finished, 1)}
-    lines = [
-        said_record(t, numbers[t], text, places, settings)
-        for t, text in zip(turns, texts)
-    ]
-    if missing := len(hidden) - len(turns) if turns else 0:
-        lines.insert(1, f"({missing} of their messages are left out here.)")
-    lost = sum(len(media_of(turn.question)) for turn in hidden) - len(images)
-    return Words(
-        lines, images, lost, sum(t.words != text for t, text in zip(turns, texts))
-    )
-
-
-def answers_of(turn: Turn) -> list[str]:
-    return answer_records(turn.calls) if turn.may_call("ask_user".__eq__) else []
-
-
-def affordable_turns(
-    turns: list[Turn], budget: int, settings: Settings
-) -> tuple[list[Turn], int]:
-    """The turns whose words stay, and the most tokens for one. Long messages are
-    shortened before short ones go. Then the oldest go, but the first goes last."""
-    ruler, untagged = settings.ruler, budget - SAID_TOKENS * len(turns)
-    if untagged > 0:
-        words = [{"content": "".join([t.words, *answers_of(t)])} for t in turns]
-        if ruler.within(words, untagged):
-            return turns, budget
-    sizes: dict[Turn, int] = {}
-    least = 0
-    for turn in turns[:1] + turns[:0:-1]:
-        frame = SAID_TOKENS + ruler.count("".join(answers_of(turn)))
-        size = ruler.count(turn.words, budget)
-        if least + min(size, SHORT_TOKENS) > budget - frame:
-            break
-        sizes[turn] = size
-        budget, least = budget - frame, least + min(size, SHORT_TOKENS)
-    return [turn for turn in turns if turn in sizes], level(
-        list(sizes.values()), budget
-    )
-
-
-def affordable_images(
-    images: list[Message], view: View, bounds: Bounds, settings: Settings
-) -> list[Message]:
-    """The newest, as far as the images that the request shows leave room for them."""
-    shown = [*flat(each.messages for each in view.exchanges), *view.running]
-    excess = len(excess_images([{"content": images}, *shown], settings))
-    kept, free = list[Message](), bounds.most
-    for image in reversed(images[excess:]):
-        if (cost := settings.ruler.image(image)) > min(free, bounds.longest):
-            break
-        kept.insert(0, image)
-        free -= cost
-    return kept
+    lines = flat(said_record(index, cap, places, chosen) for index, _, _ in run)
+    return Words(lines, images, sum(size > cap + SAID_TOKENS for _, size, _ in run))
 
 
 def said_record(
-    turn: Turn, number: int, text: str, places: dict[int, int], settings: Settings
-) -> str:
+    index: int, tokens: int, places: dict[int, int], chosen: Selection
+) -> list[str]:
     """`places` numbers the images that follow the record."""
-    words = escaped(text, OWN_TAG)
+    turn, settings, files = chosen.chat.finished[index], chosen.settings, ""
+    words = escaped(clipped(turn.words, tokens, settings), OWN_TAG)
     for part in media_of(turn.question)[-TOLD_IMAGES:]:
         if place := places.get(id(part)):
             words += f" [Image {place} below]"
         else:
             words += " " + marker("Image", address_of(part), settings)
-    files = ""
     if tags := FILE_TAGS.match(text_of(turn.question)):
         names = dict.fromkeys(FILE_ATTRIBUTE.findall(tags[0]))
         files = f" files={quoted(' '.join(names), 300)}"
-    return "\n".join(
-        [f"<user_said turn={number}{files}>{words}</user_said>", *answers_of(turn)]
-    )
+    said = f"<user_said turn={index + 1}{files}>{words}</user_said>"
+    return [said, *answers_of(turn, tokens, chosen)]
 
 
-# ---- steps.lead ----------------------------------------------------------------------
-# The leading record, which stands for the turns that are not shown.
-
-UNBOUNDED = Bounds()
+# ---- render.history: The finished turns: one leading record for those that are not
+# shown, then the others.
+NAMED_TURNS, SEARCHED_TURNS = 10, 100
 WORDS_INTRO = (
     "The user's earlier messages, oldest first. All have been answered, so do not take "
     "them up again, but keep to the rules in them. Where they differ, the later one wins."
 )
 
 
-def write_lead(view: View, settings: Settings, bounds: Bounds = UNBOUNDED) -> View:
-    words, rounds = carried_words(view, bounds, settings), pinned_rounds(view)
-    lines = list(lead_lines(view, words))
-    if rounds:
-        lines.append("Results that still apply follow.")
-    if not lines:
-        return replace(view, lead=Lead())
-    if settings.has_recall_tool:
-        lines.append("recall_context searches the full text.")
-    text = "\n".join(["<earlier_conversation>", *lines, "</earlier_conversation>"])
-    view = replace(view, lead=Lead(text, tuple(words.images), rounds))
-    view = view.told(Event.MESSAGES_SHORTENED, words.shortened)
-    return view.told(Event.OLD_IMAGES_LEFT_OUT, words.images_left_out)
+class History(NamedTuple):
+    messages: list[Message]
+    record: str  # the text that the first of them begins with
+    shortened: int  # of the user's messages
 
 
-def lead_lines(view: View, words: Words) -> Iterator[str]:
-    if summary := view.summary.text:
+def history_of(chosen: Selection) -> History:
+    """The record joins the first shown question where it can: a message of its own
+    breaks strict role orders, and the running question is the host's prompt."""
+    turns, carried, images = chosen.chat.finished, touched(chosen), old_images(chosen)
+    names, words = Names(carried), carried_words(chosen, images)
+    messages, cut = list[Message](), words.shortened
+    for index in range(chosen.start, len(turns)):
+        question = question_of(index, chosen, images)
+        cut += text_of(turns[index].question) not in text_of(question)
+        noted = framed(question, after=note_of(index, chosen, names))
+        messages += [noted, *replies_of(index, chosen)]
+    pinned = pinned_messages(chosen)
+    if not (lines := list(record_lines(chosen, carried, words.lines, pinned))):
+        return History(messages, "", cut)
+    record = "\n".join(["<earlier_conversation>", *lines, "</earlier_conversation>"])
+    if pinned or not messages:
+        messages = [{"role": "user", "content": ""}, *pinned, UNDERSTOOD, *messages]
+    first, *rest = messages
+    parts = [text_part(record), *words.images, *parts_of(first)]
+    first = first | {"content": parts} if words.images else framed(first, record)
+    return History([first, *rest], record, cut)
+
+
+def record_lines(
+    chosen: Selection, names: tuple[str, ...], words: list[str], pinned: list[Message]
+) -> Iterator[str]:
+    if summary := chosen.summary.text:
         yield "Summary of earlier turns. It is a record, not a new request."
         yield escaped(summary)
-    if view.names:
-        yield f"Tools touched: {escaped(', '.join(view.names))}"
-    if view.left_out_turns:
+    if names:
+        yield f"Tools touched: {escaped(', '.join(names))}"
+    if chosen.left_out_turns:
         yield f"{'Some later' if summary else 'Earlier'} turns are left out."
-    if words.lines:
-        yield WORDS_INTRO
-        yield from words.lines
+    if words:
+        yield from (WORDS_INTRO, *words)
+    if pinned:
+        yield "Results that still apply follow."
+    if chosen.start and chosen.settings.has_recall_tool:
+        yield "recall_context searches the full text."
 
 
-# ---- steps.room ----------------------------------------------------------------------
-# How much of the window is left once all that is never cut has been counted.
+def touched(chosen: Selection) -> tuple[str, ...]:
+    """The paths and ids of the turns that are not shown. Only the last few are read."""
+    if not (chosen.has_notes and chosen.settings.valves.tool_notes):
+        return ()
+    first = max(chosen.summary.turns, chosen.start - SEARCHED_TURNS)
+    hidden = reversed(chosen.chat.finished[first : chosen.start])
+    turns = list(islice((turn for turn in hidden if turn.calls), NAMED_TURNS))[::-1]
+    room = min(CARRIED_CHARACTERS, chosen.settings.note_characters)
+    return carried_names(chosen.summary.names, turns, room)
 
 
-class Room(NamedTuple):
-    """In tokens, for the history and the running turn's rounds."""
-
-    usual: int
-    most: int  # more than `usual` where the margin and the reply's room have to yield
-    older: int  # what the rounds before the newest would take, counted up to `most`
-
-
-def fixed_messages(view: View, settings: Settings) -> list[Message]:
-    """The system text, the tools' specs and the running message."""
-    later = settings.later_system
-    added = "" if any(later in text_of(message) for message in view.head) else later
-    return [*view.head, {"content": added}, {"content": view.tools}, view.question]
+def old_images(chosen: Selection) -> list[Message]:
+    """Those of the user's earlier messages that there is room for."""
+    images = flat(media_of(turn.question) for turn in chosen.chat.finished)
+    newer = flat(map(media_of, chosen.chat.running.messages)) if images else []
+    allowed = images[excess_images(images + newer, chosen.settings) :]
+    return chosen.settings.ruler.newest_images(allowed, chosen.longest_message)
 
 
-def never_cut(view: View, settings: Settings) -> list[Message]:
-    """Also with the running message that came after a result."""
-    return [*fixed_messages(view, settings), view.last_remark or {}]
+def question_of(index: int, chosen: Selection, images: list[Message]) -> Message:
+    question, settings = chosen.chat.finished[index].question, chosen.settings
+    is_last = index == len(chosen.chat.finished) - 1
+    longest = chosen.longest_last if is_last else chosen.longest_message
+    gone = [part for part in media_of(question) if not any(part is i for i in images)]
+    if is_empty(question):
+        return question | {"content": "(empty message)"}
+    return without_images(shortened(question, longest, settings), gone, settings)
 
 
-def everything(view: View, settings: Settings) -> list[Message]:
-    return [*fixed_messages(view, settings), *view.past, *view.found, *view.running[1:]]
+def replies_of(index: int, chosen: Selection) -> list[Message]:
+    """A turn's prose as one reply, unless it keeps calls or reasoning. With calls it
+    keeps its reasoning too, which DeepSeek demands back."""
+    turn, settings = chosen.chat.finished[index], chosen.settings
+    rounds = [round_ for round_, _ in turn.scrubbed]
+    kept = {call for call in turn.calls if chosen.keeps(call) and call.is_replayable}
+    thinks = index >= chosen.kept_from and any(reasoning_of(r.opener) for r in rounds)
+    if kept or thinks:
+        replies = flat(r.messages for r in mended(r.only(kept) for r in rounds))
+    else:
+        openers = (without_signatures(r.opener) for r in rounds if media_of(r.opener))
+        media = flat(map(media_of, openers))
+        replies = [with_content({"role": "assistant"}, turn.answer, media)]
+    replies = [
+        m
+        for m in replies
+        if m["role"] != "assistant" or "tool_calls" in m or not is_empty(m)
+    ]
+    if not replies or replies[-1]["role"] != "assistant":
+        had_thought = replies and "reasoning_content" in replies[0]
+        replies.append(NO_REPLY | ({"reasoning_content": ""} if had_thought else {}))
+    is_last = index == len(chosen.chat.finished) - 1
+    longest = chosen.longest_last if is_last else chosen.longest_reply
+    plain = (with_text(m, without_pictures(text_of(m), settings)) for m in replies)
+    return [
+        m if m["role"] == "tool" else shortened(m, longest, settings) for m in plain
+    ]
 
 
-def comfortable(settings: Settings) -> int:
-    """The largest request that leaves the margin and the reply their room."""
-    window = settings.window.tokens
-    reply = min(settings.shared_reply_cap or min(window // 8, 4096), window * 3 // 4)
-    return int((window - reply) / settings.model.margin)
-
-
-def fits_easily(view: View, settings: Settings) -> bool:
-    limit = comfortable(settings) - settings.headroom
-    return settings.ruler.within(everything(view, settings), limit)
-
-
-def rounded(tokens: int) -> int:
-    """So that a small change in the system text moves no cut."""
-    return tokens - tokens % (1 << (tokens // 128).bit_length())
-
-
-def room_of(view: View, settings: Settings) -> Room:
-    window, ruler = settings.window.tokens, settings.ruler
-    fixed = never_cut(view, settings)
-    usual = max(0, comfortable(settings) - ruler.size(fixed, window))
-    usual -= min(settings.headroom, usual * 3 // 4)
-    free = max(0, window - settings.lenient_ruler.size(fixed, window))
-    crowded = min(max(window // 8, 2000), free - min(free // 8, 1024))
-    # A running message that stands among the rounds is measured again with them.
-    own = ruler.size(fixed[-1:], window) if view.last_remark else 0
-    most = max(usual, crowded) + own
-    older = ruler.size(flat([round_.messages for round_ in view.rounds[:-1]]), most)
-    return Room(rounded(max(usual, crowded // 2)) + own, most, older)
-
-
-# ---- steps.sources -------------------------------------------------------------------
-# Finds the documents that the host has put into the system text or the running message.
-
-SOURCE_OPENING = re.compile(
-    r'<source id="\d+"(?:(?: [\w-]+="[^"]{0,2000}")*|[^>]{0,2000})>'
-)
-SOURCE_END = "</source>"
-THREAD_START = "Here's the thread history:\n\n\n"
-THREAD_END = "\n\n\nContinue the conversation"
-
-
-def tagged_sources(text: str, start: int, end: int) -> Iterator[tuple[int, Source]]:
-    openings = list(SOURCE_OPENING.finditer(text, start, end))
-    limits = [opening.start() for opening in openings[1:]] + [end]
-    for opening, limit in zip(openings, limits):
-        # A document may quote the closing tag, and so may the question after it.
-        endings = (f"{SOURCE_END}\n</context>", SOURCE_END)
-        found = (text.rfind(ending, opening.end(), limit) for ending in endings)
-        closing = next((at for at in found if at >= 0), -1)
-        if closing > opening.end():
-            body = text[opening.end() : closing]
-            yield opening.start(), Source(opening[0], body, SOURCE_END)
-
-
-def sources_in(
-    text: str, role: str, settings: Settings
-) -> Iterator[tuple[int, Source]]:
-    """Each with where it starts. The host puts them before what the user typed, and
-    after what the admin did. It puts a channel's thread into the system text."""
-    if role == "user":
-        yield from tagged_sources(text, 0, len(text.removesuffix(settings.typed)))
-        return
-    own = settings.own_system.removeprefix(settings.later_system).strip()
-    own_end = text.find(own) + len(own) if own in text else 0
-    start, end = text.find(THREAD_START) + len(THREAD_START), text.rfind(THREAD_END)
-    if len(THREAD_START) <= start < end:
-        yield start, Source("", text[start:end], "")
-        own_end = end
-    yield from tagged_sources(text, own_end, len(text))
-
-
-def holders_of(view: View) -> list[Message]:
-    system = [message for message in view.head if message["role"] != "user"]
-    return [*system, view.last_remark or view.question]
-
-
-def sources_of(view: View, settings: Settings) -> list[Source]:
-    found = (
-        source
-        for message in holders_of(view)
-        for part in parts_of(message)
-        for _, source in sources_in(str(part.get("text")), message["role"], settings)
+def pinned_messages(chosen: Selection) -> list[Message]:
+    """The pinned calls of the turns that are not shown."""
+    later = chosen.chat.finished[chosen.start :] if chosen.pins else []
+    shown = {
+        *flat(t.calls for t in later),
+        *flat(r.calls for r in chosen.chat.running.rounds),
+    }
+    return flat(
+        Round(round_.opener | {"content": ""}, round_.calls).only({call}).messages
+        for call, round_ in reversed(list(chosen.pins.items()))
+        if call.sent and call not in shown
     )
-    return list(dict.fromkeys(found))
 
 
-def with_sources(
-    view: View, rewrite: Callable[[Source], str], settings: Settings
-) -> View:
-    def in_text(text: str, role: str) -> str:
-        pieces, position = [], 0
-        for start, source in sources_in(text, role, settings):
-            pieces += [text[position:start], rewrite(source)]
-            position = start + sum(map(len, source))
-            if not pieces[-1] and text.startswith("\n", position):
-                position += 1
-        return "".join([*pieces, text[position:]])
+# ---- render.documents: Documents, whole or in passages, where the host had put them.
 
-    def in_message(message: Message) -> Message:
-        role, content = message["role"], message.get("content")
-        if not any(message is holder for holder in holders_of(view)):
-            return message
-        if isinstance(content, str):
-            return message | {"content": in_text(content, role)}
-        parts = [
-            (
-                part | {"text": in_text(str(part["text"]), role)}
-                if "text" in part
-                else part
+
+def percent_shown(chosen: Selection) -> int:
+    """0 if all are whole."""
+    if chosen.passages is None:
+        return 0
+    shown = sum(end - start for own in chosen.passages.values() for start, end in own)
+    return max(1, 100 * shown // sum(len(s.body) for s in chosen.chat.documents))
+
+
+def excerpt_of(source: Source, chosen: Selection) -> Source:
+    """In the document's order. The tags stay whole, so that citations work."""
+    spans = (chosen.passages or {}).get(source)
+    if spans is None or not source.body:
+        return source
+    pieces, position, ref = [], 0, f" ref={ref_of(source.body)}"
+    for start, end in [*sorted(spans), (len(source.body),) * 2]:
+        if start > position:
+            where = (
+                f"{ref} offset={position}" if chosen.settings.has_recall_tool else ""
             )
-            for part in parts_of(message)
-        ]
-        return message | {"content": parts}
-
-    head, question = list(map(in_message, view.head)), in_message(view.question)
-    rounds = [r.edited(in_message) if r.remark else r for r in view.rounds]
-    return replace(view, head=head, question=question, rounds=rounds)
-
-
-def typed_question(view: View, settings: Settings) -> str:
-    """The running message without the documents before it. The host tells only its first
-    part, which may hold nothing but file tags."""
-    text = text_of(view.last_remark or view.question).rpartition(SOURCE_END)[2]
-    after_documents = text.rpartition("</context>")[2].lstrip()
-    return FILE_TAGS.sub("", settings.typed) or FILE_TAGS.sub("", after_documents)
+            pieces.append(f"\n[…{where}]\n")
+            ref = ""
+        pieces.append(source.body[max(start, position) : end])
+        position = max(position, end)
+    if not ref and (table := table_of(source)):
+        pieces.append(
+            f"[A table of {table.rows:,} rows, of which only these are shown. Do not "
+            "count, total or rank from them.]"
+        )
+    return Source(source.opening, "".join(pieces))
 
 
-# ---- steps.matches -------------------------------------------------------------------
-# Recall for a model that has no recall tool: what was said of the running question in
-# turns that are no longer shown. Tool output is never added unasked.
-
-MATCH_TOKENS, FRAME_TOKENS, MATCH_CHARACTERS = 1700, 60, 700
-LONGEST_QUESTION = 4000  # characters; a longer message brings its own material
-RARE_WORD_SCORE = 0.3  # BM25 gives next to nothing for a word that is everywhere
-MATCHES_INTRO = (
-    "Passages from earlier in this chat that may bear on the next message, oldest first, "
-    "each with its turn. They are a record, not a new request."
-)
-
-
-class Saying(NamedTuple):
-    turn: int
-    speaker: str
-    text: str
-
-
-def add_matches(view: View, settings: Settings) -> View:
-    if view.matches is not None or not (view.start and settings.searches_for_model):
-        return view
-    question = typed_question(view, settings)
-    terms = question_keywords(question) if len(question) <= LONGEST_QUESTION else []
-    lines = matching_lines(terms, view, settings) if terms else []
-    text = "\n".join(
-        ["<earlier_passages>", MATCHES_INTRO, *lines, "</earlier_passages>"]
+def notice_of(chosen: Selection) -> str:
+    rest = " recall_context searches and reads the rest."
+    return (
+        f"[This text is too long for the context, so only about {percent_shown(chosen)}%"
+        " of it is shown, in passages. Say so if the answer may lie elsewhere."
+        f"{rest if chosen.settings.has_recall_tool else ''}]\n"
     )
-    return replace(view, matches=text if lines else "")
 
 
-def sayings_of(view: View, settings: Settings) -> Iterator[Saying]:
-    for number, turn in enumerate(view.finished):
-        for speaker, said in (("user", turn.words), ("assistant", turn.answer)):
-            text = without_pictures(said, settings)
-            for start, end in spans_of(text, MATCH_CHARACTERS):
-                yield Saying(number, speaker, text[start:end])
+def context_of(chosen: Selection) -> Context:
+    context = chosen.chat.context
+    if chosen.passages is None or not context.sources:
+        return context
+    left = (s for s in context.sources if s in chosen.passages or not s.body)
+    sources = tuple(excerpt_of(source, chosen) for source in left)
+    return context._replace(before=context.before + notice_of(chosen), sources=sources)
 
 
-def matching_lines(terms: list[str], view: View, settings: Settings) -> list[str]:
-    """The best that there is room for, in the chat's order."""
-    sayings = list(sayings_of(view, settings))
-    scores = Index(saying.text for saying in sayings).scores(terms)
-    good = {place: score for place, score in scores.items() if score >= RARE_WORD_SCORE}
-    shown = "\n".join(map(text_of, view.past))
-    free = room_for_matches(settings, spare_tokens(view, settings)) - FRAME_TOKENS
-    places: dict[str, int] = {}
-    for place in ranked(good, range(len(sayings)).__contains__):
-        turn, speaker, text = sayings[place]
-        if free > 10 and turn < view.start and text not in shown:
-            line = f"{speaker} {turn + 1}: {escaped(text.strip())}"
-            if line not in places and (cost := settings.ruler.count(line) + 1) <= free:
-                places[line] = place
-                free -= cost
-    return sorted(places, key=places.__getitem__)
+def prefixed(message: Message, text: str) -> Message:
+    """Within its first text, which is the one that the host rewrites between rounds."""
+    if not text or not isinstance(message.get("content"), list):
+        return with_text(message, text + text_of(message)) if text else message
+    parts = parts_of(message)
+    at = next((n for n, part in enumerate(parts) if "text" in part), 0)
+    first = parts[at] | {"text": text + parts[at]["text"]}
+    return message | {"content": [*parts[:at], first, *parts[at + 1 :]]}
 
 
-def room_for_matches(settings: Settings, most: int) -> int:
-    allowed = min(MATCH_TOKENS, settings.window.tokens // 10, most)
-    return allowed if settings.searches_for_model else 0
+def head_of(chosen: Selection, context: Context) -> list[Message]:
+    chat, added = chosen.chat, context.text if context.is_in_system else ""
+    if not (chat.thread or added):
+        return chat.head
+    thread = excerpt_of(Source("", chat.thread), chosen).body
+    notice = "" if thread == chat.thread else notice_of(chosen)
+    text = text_of(chat.head[0]).replace(
+        THREAD_START, THREAD_START + notice + thread, 1
+    )
+    return [with_text(chat.head[0], text + added), *chat.head[1:]]
 
 
-def spare_tokens(view: View, settings: Settings) -> int:
-    limit = comfortable(settings) - settings.headroom - MATCH_TOKENS
-    if settings.ruler.within(everything(view, settings), limit):
-        return MATCH_TOKENS
-    used = settings.ruler.size(view.past + view.running[1:])
-    return room_of(view, settings).usual - used
-
-
-# ---- steps.newest --------------------------------------------------------------------
-# Fit's first claim: the newest round's results, and the last question and reply.
-
-MOST_QUOTED_RESULTS, RECORD_TOKENS = 8, 12
-SLIGHT_CHARACTERS = 200  # of arguments whose note would be no shorter
-
-
-def last_exchange(view: View) -> list[Message]:
-    """Without the question's images and note, which rank lower."""
-    if not view.exchanges:
-        return []
-    last = view.exchanges[-1]
-    return [{"content": text_of(last.question)}, *last.replies]
-
-
-def newest_messages(view: View) -> list[Message]:
-    """With the running message, wherever among the rounds it stands."""
-    newest = view.rounds[-1].messages if view.rounds else []
-    if view.last_remark and view.last_remark not in newest:
-        newest = [view.last_remark, *newest]
-    return [*last_exchange(view), *newest, {"content": view.postscript}]
-
-
-def shrink_newest(view: View, limit: int, share: float, settings: Settings) -> View:
-    """Long texts keep their head and tail, in this `share` of the room that is left."""
-    view, unsent = with_sendable_calls(view, limit, settings)
-    cuttable = [m for m in newest_messages(view) if m is not view.last_remark]
-    if unsent:
-        note = tool_note(unsent, Names(), RUNNING_REF, settings)
-        view = replace(view, postscript=f"The last calls are too large to show: {note}")
-    unsent = unsent[-MOST_QUOTED_RESULTS:]
-    texts = [*map(text_of, cuttable), *(call.result for call in unsent)]
-    sizes = [settings.ruler.count(text, limit) for text in texts]
-    free = room_for_texts(view, limit, settings) - RECORD_TOKENS * len(unsent)
-    # With the bulk of arguments or images gone, the texts may need no cut.
-    cap = level(sizes, free if sum(sizes) <= free else int(free * share))
-    view = with_newest_texts(view, lambda text: clipped(text, cap, settings))
-    records = [result_record(call, cap, settings) for call in unsent]
-    view = replace(view, postscript="\n".join([view.postscript, *records]))
-    cut = sum(size > max(cap, LEAST_CLIP_TOKENS) for size in sizes)
-    return view.told(Event.TEXTS_SHORTENED, cut)
-
-
-def with_newest_texts(view: View, edit: Callable[[str], str]) -> View:
-    def edited(message: Message) -> Message:
-        if message is view.last_remark:
-            return message
-        return with_text(message, edit(text_of(message)))
-
-    exchanges = (*view.exchanges[:-1], *(e.edited(edited) for e in view.exchanges[-1:]))
-    rounds = view.rounds[:-1] + [round_.edited(edited) for round_ in view.rounds[-1:]]
-    return replace(view, exchanges=exchanges, rounds=rounds)
-
-
-def room_for_texts(view: View, limit: int, settings: Settings) -> int:
-    bare = with_newest_texts(view, lambda _: "")
-    return limit - settings.ruler.size(newest_messages(bare), limit)
-
-
-def with_sendable_calls(
-    view: View, limit: int, settings: Settings
-) -> tuple[View, list[Call]]:
-    """A call keeps its arguments whole or goes, since models copy a marker in arguments
-    into real files. Also returns those that went."""
-
-    def least_size(message: Message) -> int:
-        return min(ruler.size([message], LEAST_CLIP_TOKENS), LEAST_CLIP_TOKENS)
-
-    if not view.rounds or not view.rounds[-1].calls:
-        return view, []
-    ruler, (*older, newest), kept = settings.ruler, view.rounds, set[Call]()
-    without_calls = replace(view, rounds=[*older, newest.with_calls([])])
-    free = room_for_texts(without_calls, limit, settings)
-    free -= sum(map(least_size, last_exchange(view)))
-    # The first call may carry the round's signature; after it, the newest matter most.
-    for call in newest.calls[:1] + newest.calls[:0:-1]:
-        asked, answer = call.messages
-        cost = ruler.size([asked], free) + least_size(answer)
-        if cost <= free or (not kept and len(call.arguments) < SLIGHT_CHARACTERS):
-            kept.add(call)
-            free -= cost
-    round_ = newest.with_calls([call for call in newest.calls if call in kept])
-    if not kept:
-        opener = NO_REPLY if newest.remark else {"role": "assistant"}
-        round_ = Round(opener, remark=newest.remark)
-    elif round_.images:
-        images = with_images_within(round_.images, free * 2 // 3, settings)
-        round_ = replace(round_, images=images)
-    unsent = [call for call in newest.calls if call not in kept]
-    return replace(view, rounds=[*older, round_]), unsent
-
-
-# ---- steps.outline -------------------------------------------------------------------
-# What stands in for the running turn's rounds once they are cut.
-
-OUTLINE_ROUNDS, STUB_CHARACTERS = 40, 100
+# ---- render.view: The messages of a request, in their order.
+RUNNING_REF = "current"
 CALLS_LEFT_OUT = "Earlier calls of this turn are left out to fit the context."
 
 
-def cleared(round_: Round, settings: Settings) -> Round:
-    """The calls without their results: the form that models do not imitate."""
+@dataclass(frozen=True)
+class View:
+    chosen: Selection
+    head: list[Message]
+    history: History
+    running: list[Message]
 
-    def stub(call: Call) -> Call:
-        if call.outcome:
-            text = clipped(call.result, 0, settings)
-        elif len(call.result) > STUB_CHARACTERS or round_.images:
-            text = marker("Result", call.result, settings)
-        else:
-            return call
-        return replace(call, answer=(call.answer or {}) | {"content": text})
-
-    return Round(round_.opener, tuple(map(stub, round_.calls)))
-
-
-def outline(rounds: list[Round], limit: int, settings: Settings) -> dict[int, Round]:
-    """By position, the newest rounds, cleared, that are within `limit`. An opening round
-    with reasoning comes first, since providers look for it there."""
-    order = list(reversed(range(len(rounds))))[:OUTLINE_ROUNDS]
-    opening = [0] if reasoning_of(rounds[0].opener) else []
-    kept = {}
-    for index in dict.fromkeys(opening + order):
-        if rounds[index].calls and limit >= MARKER_TOKENS:
-            round_ = cleared(rounds[index], settings)
-            if (cost := settings.ruler.size(round_.messages, limit)) <= limit:
-                kept[index] = round_
-                limit -= cost
-    return kept
+    @cached_property
+    def messages(self) -> list[Message]:
+        """Matches come last in the history, so that the cached prefix holds."""
+        asked = {"role": "user", "content": self.chosen.matches}
+        found = [asked, UNDERSTOOD] if self.chosen.matches else []
+        messages = [*self.head, *self.history.messages, *found, *self.running]
+        settings = self.chosen.settings
+        excess = excess_images(flat(map(media_of, messages)), settings)
+        for index, message in enumerate(messages if excess else ()):
+            gone = media_of(message)[:excess]
+            messages[index] = without_images(message, gone, settings)
+            excess -= len(gone)
+        return messages
 
 
-def is_standing(call: Call, view: View) -> bool:
-    return call in view.pinned or bool(call.users_answer)
+def render(chosen: Selection) -> View:
+    context, running = context_of(chosen), running_of(chosen)
+    asked = max(
+        n for n, message in enumerate(running) if n == 0 or is_question(message)
+    )
+    if not context.is_in_system:
+        running[asked] = prefixed(running[asked], context.text)
+    return View(chosen, head_of(chosen, context), history_of(chosen), running)
 
 
-def standing_rounds(view: View, tokens: int, settings: Settings) -> dict[int, Round]:
-    """By position, what outlasts a cut: pinned results, and the user's own words. Of
-    those between results, the running message and the first `tokens` stay."""
-    standing, seen = {}, set()
-    for index, round_ in enumerate(view.rounds[:-1]):
-        remark = round_.remark
-        if remark and remark is not view.last_remark:
-            cost = settings.ruler.size([remark], tokens)
-            if text_of(remark) in seen or cost > tokens:
-                remark = None
-            else:
-                seen.add(text_of(remark))
-                tokens -= cost
-        if calls := [call for call in round_.calls if is_standing(call, view)]:
-            standing[index] = replace(round_.with_calls(calls), remark=remark)
-        elif remark:
-            brief = cleared(round_, settings)
-            if not settings.ruler.within(brief.messages, 5 * MARKER_TOKENS):
-                brief = Round(NO_REPLY)
-            standing[index] = replace(brief, remark=remark)
-    return standing
+def running_of(chosen: Selection) -> list[Message]:
+    """The note of cut calls goes on the first result, which later rounds repeat."""
+    question, settings = chosen.question, chosen.settings
+    if question.get("content") is None:
+        question = question | {"content": "(empty message)"}
+    messages = [question, *flat(round_.messages for round_ in mended(chosen.rounds))]
+    results = [n for n, message in enumerate(messages) if message["role"] == "tool"]
+    first, last = (results[0], results[-1]) if results else (0, 0)
+    if chosen.cut_calls:
+        note = tool_note(list(chosen.cut_calls), Names(), RUNNING_REF, settings)
+        told = f"{CALLS_LEFT_OUT} {note}" if chosen.has_notes else CALLS_LEFT_OUT
+        messages[first] = framed(messages[first], told)
+    if unsent := list(chosen.unsent_calls):
+        note = tool_note(unsent, Names(), RUNNING_REF, settings)
+        lines = [f"The last calls are too large to show: {note}"]
+        lines += [result_record(call) for call in unsent if call.result]
+        messages[last] = framed(messages[last], after="\n".join(lines))
+    return messages
 
 
-def loop_note(calls: list[Call], tokens: int, settings: Settings) -> str:
-    """The fullest that is within `tokens`."""
-    for room in (2 * tokens, tokens // 2, 0):
-        note = (
-            f"{CALLS_LEFT_OUT} {tool_note(calls, Names(), RUNNING_REF, settings, room)}"
+def as_message(tools: list[Message]) -> Message:
+    """Tool specs, so that they can be measured with the rest."""
+    return {"content": json.dumps(tools, ensure_ascii=False) if tools else ""}
+
+
+# ---- fit.room: How much of the window a request may take.
+# Where fixed text crowds the window, the margin and the reply yield this much room.
+CROWDED_SHARE, CROWDED_TOKENS = 1 / 8, 2000
+
+
+def comfortable(settings: Settings) -> int:
+    """The largest request that leaves room for the margin, the reply, and whatever the
+    host adds after the filter."""
+    window = settings.window.tokens
+    reply = min(settings.shared_reply_cap or min(window // 8, 4096), window * 3 // 4)
+    usual = int((window - reply) / settings.model.margin)
+    return usual - min(settings.headroom, usual * 3 // 4)
+
+
+def as_counted(
+    messages: list[Message], tools: list[Message], settings: Settings
+) -> list[Message]:
+    """With the tools' specs and the model's own prompt, which the host adds later."""
+    later = settings.later_system
+    is_there = any(later in text_of(message) for message in messages[:1])
+    return [as_message(tools), {"content": "" if is_there else later}, *messages]
+
+
+def everything(view: View) -> list[Message]:
+    return as_counted(view.messages, view.chosen.tools, view.chosen.settings)
+
+
+def fits(view: View) -> bool:
+    settings = view.chosen.settings
+    return settings.ruler.within(everything(view), comfortable(settings))
+
+
+def room_beside(fixed: list[Message], settings: Settings) -> int:
+    """Rounded down, so that a small change in the system text moves no cut."""
+    window = settings.window.tokens
+    usual = comfortable(settings) - settings.ruler.size(fixed, window)
+    free = max(0, window - settings.lenient_ruler.size(fixed, window))
+    crowded = max(int(window * CROWDED_SHARE), CROWDED_TOKENS)
+    room = max(usual, min(crowded, free - min(free // 8, 1024)))
+    return room - room % (1 << (room // 128).bit_length())
+
+
+# ---- fit.newest: The claim of the newest round's results, and of the last question and
+# reply.
+MOST_QUOTED_RESULTS, UNSENT_NOTE_TOKENS = 8, 150
+SLIGHT_CHARACTERS = 200  # of arguments whose note would be no shorter
+
+
+def stripped(chosen: Selection) -> Selection:
+    """With no calls or reasoning in its finished turns."""
+    turns = len(chosen.chat.finished)
+    return replace(chosen, kept=frozenset(), kept_from=turns, pins={})
+
+
+def last_exchange(chosen: Selection) -> list[Message]:
+    """Without the question's images and note, which rank lower."""
+    if (last := len(chosen.chat.finished) - 1) < chosen.start:
+        return []
+    asked = {"content": text_of(chosen.chat.finished[last].question)}
+    question = shortened(asked, chosen.longest_last, chosen.settings)
+    return [question, *replies_of(last, stripped(chosen))]
+
+
+def newest_round(chosen: Selection) -> list[Message]:
+    """Without the running message, which is never cut."""
+    return replace(chosen.rounds[-1], remark=None).messages if chosen.rounds else []
+
+
+def newest_messages(chosen: Selection) -> list[Message]:
+    images = {"content": media_of(chosen.question)}
+    return [*last_exchange(chosen), images, *newest_round(chosen)]
+
+
+def shrink_newest(chosen: Selection, grant: int) -> Selection:
+    """Images and calls that have no room go. Long texts then keep their head and tail."""
+    settings, ruler = chosen.settings, chosen.settings.ruler
+    grant -= sum(
+        min(ruler.size([m], grant), LEAST_CLIP_TOKENS) for m in last_exchange(chosen)
+    )
+    question = with_images_within(chosen.question, grant * 3 // 4, settings)
+    chosen = replace(chosen, question=question)
+    if chosen.rounds:
+        chosen = with_sendable_calls(
+            chosen, grant - ruler.size([{"content": media_of(question)}])
         )
-        if settings.ruler.count(note) <= tokens:
-            return note
-    return CALLS_LEFT_OUT
-
-
-def with_loop_note(view: View, note: str) -> View:
-    """On the first result, which later rounds repeat."""
-    first, *rest = view.rounds
-    if not first.calls:
-        return replace(view, postscript=f"{note}\n{view.postscript}".strip())
-
-    def noted(message: Message) -> Message:
-        return framed(message, note) if message is first.calls[0].answer else message
-
-    return replace(view, rounds=[first.edited(noted), *rest])
-
-
-# ---- steps.loop ----------------------------------------------------------------------
-# Which of the running turn's older rounds stay. Every cut follows from the rounds and
-# the limit alone, so later requests repeat it and the provider's cache holds.
-
-OUTLINE_TOKENS = 2000
-
-
-def hold_loop(view: View, settings: Settings) -> View:
-    """Keeps to `loop_budget`."""
-    budget = settings.valves.loop_budget
-    if not budget or settings.ruler.within(view.loop, budget):
-        return view
-    return cut_loop(view, budget, settings, is_window=False)
-
-
-def cut_loop(view: View, limit: int, settings: Settings, is_window: bool) -> View:
-    """The newest rounds whole, behind an outline of those before them. A limit that is
-    not the window's may be passed by the newest round and that outline."""
-    ruler, standing = settings.ruler, standing_rounds(view, limit // 8, settings)
-    limit -= ruler.size(flat(round_.messages for round_ in standing.values()))
-    outline_room = min(limit // 6, OUTLINE_TOKENS)
-    whole = whole_rounds(view.rounds, limit - outline_room, settings, is_window)
-    if not (older := view.rounds[: -len(whole)]):
-        changed = sum(a is not b for a, b in zip(whole, view.rounds))
-        return replace(view, rounds=whole).also(Event.TEXTS_SHORTENED, changed)
-    if is_window:
-        used = ruler.size(flat(round_.messages for round_ in whole))
-        outline_room = min(outline_room, limit - used)
-    gone = [c for round_ in older for c in round_.calls if not is_standing(c, view)]
-    note = loop_note(gone, outline_room, settings) if gone else ""
-    shown = outline(older, outline_room - ruler.count(note), settings) | standing
-    rounds = [shown[index] for index in sorted(shown) if index < len(older)] + whole
-    view = with_loop_note(replace(view, rounds=rounds), note)
-    return view.also(Event.LOOP_RESULTS_LEFT_OUT, len(gone))
-
-
-def whole_rounds(
-    rounds: list[Round], limit: int, settings: Settings, is_window: bool
-) -> list[Round]:
-    """The newest always. A result that the window could never hold stays for a while
-    as its head and tail."""
-    # A turn that has overflowed is a long one, and each round pays for all that stays.
-    most = min(limit * 9 // 10, settings.window.tokens // 2)
-    outsized = {r for r in rounds[:-1] if is_window and r.weight > limit}
-    weights = [most // 2 if r in outsized else r.weight for r in rounds]
-    kept = [
-        (
-            with_results_within(round_, most // 2, settings)
-            if round_ in outsized
-            else round_
-        )
-        for round_ in rounds[first_whole_round(weights, most) :]
+    messages, unsent = newest_messages(chosen), chosen.unsent_calls
+    texts = [*map(text_of, messages), *(call.result for call in unsent)]
+    sizes = [ruler.count(text, grant) for text in texts]
+    frames = [m | {"content": media_of(m)} for m in messages]
+    free = grant - ruler.size(frames, grant) - UNSENT_NOTE_TOKENS * bool(unsent)
+    cap = max(fair_cap(sizes, free), LEAST_CLIP_TOKENS)
+    rounds = [
+        r.edited(lambda m: shortened(m, cap, settings)) for r in chosen.rounds[-1:]
     ]
-    # The weights are rough, and may have been too low.
-    sizes = [settings.ruler.size(round_.messages, limit) for round_ in kept]
-    while len(sizes) > 1 and sum(sizes) > limit:
-        del sizes[0]
-    return kept[-len(sizes) :]
+    return replace(
+        chosen,
+        longest_last=cap,
+        rounds=chosen.rounds[:-1] + rounds,
+        unsent_calls=tuple(
+            replace(c, result=clipped(c.result, cap, settings)) for c in unsent
+        ),
+        shortened_texts=sum(size > cap for size in sizes),
+    )
+
+
+def with_sendable_calls(chosen: Selection, free: int) -> Selection:
+    """A call keeps its arguments whole or goes, since models copy a marker in arguments
+    into real files."""
+    (*older, newest), ruler, kept = chosen.rounds, chosen.settings.ruler, set[Call]()
+    # The first call may carry the round's signature; after it, the newest matter most.
+    for call in newest.calls[:1] + newest.calls[:0:-1]:
+        asked, answer = call.messages
+        cost = ruler.size([asked], free) + min(
+            ruler.size([answer], free), LEAST_CLIP_TOKENS
+        )
+        if cost <= free or (not kept and len(call.arguments) < SLIGHT_CHARACTERS):
+            kept.add(call)
+            free -= cost
+    unsent = [call for call in newest.calls if call not in kept]
+    round_ = newest.with_calls([call for call in newest.calls if call in kept])
+    if unsent and not kept:
+        round_ = Round(
+            NO_REPLY if newest.remark else {"role": "assistant"}, remark=newest.remark
+        )
+    elif round_.images:
+        images = with_images_within(round_.images, free * 3 // 4, chosen.settings)
+        round_ = replace(round_, images=images)
+    return replace(
+        chosen,
+        rounds=[*older, round_],
+        unsent_calls=tuple(unsent[-MOST_QUOTED_RESULTS:]),
+    )
+
+
+# ---- fit.tools: The claim of the tools' specs.
+
+
+def shrink_tools(chosen: Selection, grant: int) -> Selection:
+    """Those that the chat has used stay, then the best matches for the question. One
+    always does, since providers refuse past calls in a request with no tools."""
+    tools, settings = chosen.tools, chosen.settings
+    turns = chosen.chat.turns[-20:]
+    used = [*flat([call.name for call in turn.calls] for turn in turns), RECALL_TOOL]
+    recency = {
+        name: place for place, name in enumerate([*used, settings.forced_tool], 1)
+    }
+    texts = (" ".join(str(value) for _, value in leaves(tool)) for tool in tools)
+    scores = Index(texts).scores(question_keywords(chosen.chat.asked))
+    ranks = [
+        (recency.get(tool_name(t), 0), scores.get(n, 0)) for n, t in enumerate(tools)
+    ]
+    kept: set[int] = set()
+    for place in sorted(range(len(tools)), key=ranks.__getitem__, reverse=True):
+        size = settings.ruler.size([as_message([tools[place]])])
+        if (size <= grant and any(ranks[place])) or not kept:
+            kept.add(place)
+            grant -= size
+    return replace(chosen, tools=[tools[place] for place in sorted(kept)])
+
+
+# ---- fit.history: The claims of the finished turns: the user's words, the summary and
+# the replies, and old tool traffic.
+CUT_SHARE = 1 / 3  # of the window: old turns go in steps of this, so that a cut holds
+
+
+def words_size(chosen: Selection) -> int:
+    """Of their short forms, wherever they stand. The rest ranks below the replies."""
+    end = max(chosen.start, len(chosen.chat.finished) - 1)
+    return sum(short for _, _, short in short_run(chosen, end))
+
+
+def past_size(chosen: Selection) -> int:
+    settings = chosen.settings
+    return settings.ruler.size(history_of(chosen).messages, 2 * settings.window.tokens)
+
+
+def history_size(chosen: Selection) -> int:
+    """Of what no higher claim holds."""
+    granted = chosen.settings.ruler.size(last_exchange(chosen)) + words_size(chosen)
+    return max(0, past_size(stripped(chosen)) - granted)
+
+
+def cut_points(chosen: Selection, grant: int) -> list[int]:
+    """The turns that the history may begin with. They lie on a coarse grid, which is
+    twice as fine where there is little room."""
+    turns = chosen.chat.finished[chosen.start : -1]
+    step = int(chosen.settings.window.tokens * CUT_SHARE)
+    step = step if grant > step else step // 2
+    cells = [n // step for n in accumulate((t.weight for t in turns), initial=0)]
+    edges = [n for n, (a, b) in enumerate(pairwise(cells), 1) if a != b]
+    return [chosen.start + n for n in sorted({0, *edges, len(turns)})]
+
+
+def shrinking_limits(start: int, least: int) -> Iterator[int]:
+    while start > least:
+        yield start
+        start = start * 3 // 4
+    yield least
+
+
+def shrink_history(chosen: Selection, grant: int) -> Selection:
+    """Long messages and images yield to replies, replies to the summary, and notes and
+    the summary go last. What that leaves is for the long messages."""
+    settings = chosen.settings
+    grant -= min(settings.match_tokens, grant // 3)
+    limit = grant + settings.ruler.size(last_exchange(chosen)) + words_size(chosen)
+
+    def first_within(forms: list[Selection]) -> Selection:
+        at = bisect_left(
+            forms[:-1], True, key=lambda f: past_size(stripped(f)) <= limit
+        )
+        return forms[at]
+
+    # One huge reply must not take all that is before it with it.
+    window, earlier = settings.window.tokens, chosen.chat.finished[chosen.start : -1]
+    has_huge = any(turn.weight > max(grant, window // 2) for turn in earlier)
+    longest_reply = min(window // 6, grant // 2) if has_huge else chosen.longest_reply
+    short = replace(chosen, longest_message=SHORT_TOKENS, longest_reply=longest_reply)
+    forms = [replace(short, start=start) for start in cut_points(chosen, grant)]
+    plain, summary = replace(forms[-1], has_notes=False), chosen.summary
+    for tokens in shrinking_limits(grant, SHORT_TOKENS) if summary.text else [0]:
+        text = clipped(summary.text, tokens, settings)
+        forms.append(replace(plain, summary=summary._replace(text=text)))
+    wordless = replace(
+        plain, summary=Memory(), word_tokens=max(0, words_size(chosen) + grant - 100)
+    )
+    form = first_within([*forms, wordless])
+    if form.start > chosen.start and form is not wordless and grant > SHORT_TOKENS:
+        form = replace(form, summary_wanted=form.start)
+    longer = shrinking_limits(window, SHORT_TOKENS)
+    return first_within([replace(form, longest_message=tokens) for tokens in longer])
+
+
+def traffic_size(chosen: Selection) -> int:
+    return max(
+        0, past_size(chosen) - past_size(replace(stripped(chosen), pins=chosen.pins))
+    )
+
+
+def shrink_traffic(chosen: Selection, grant: int) -> Selection:
+    """All of it goes at once, but for the newest turn's if that fits alone."""
+    turns = chosen.chat.finished
+    kept = chosen.kept.intersection(turns[-1].calls)
+    newest = replace(chosen, kept=kept, kept_from=max(chosen.kept_from, len(turns) - 1))
+    return (
+        newest
+        if traffic_size(newest) <= grant
+        else replace(stripped(chosen), pins=chosen.pins)
+    )
+
+
+# ---- fit.documents: The claim of the documents. Those that do not fit keep the
+# passages that best answer the running question.
+PASSAGE_CHARACTERS = 500
+GAP_TOKENS, NOTICE_TOKENS, TABLE_PASSAGES = 10, 70, 12
+GOLDEN_RATIO = 0.6180339887  # its multiples are spread evenly, however many are taken
+Passage = tuple[Source, Span]
+
+
+def document_messages(chosen: Selection) -> list[Message]:
+    return [{"content": source.text} for source in chosen.chat.documents]
+
+
+def shrink_documents(chosen: Selection, grant: int) -> Selection:
+    ruler, spans = chosen.settings.ruler, dict[Source, list[Span]]()
+    grant -= NOTICE_TOKENS
+    for source, (start, end) in dict.fromkeys(wanted_passages(chosen, grant)):
+        own = spans.get(source, [])
+        if any(a <= start and end <= b for a, b in own[:1]):
+            continue
+        frame = 0 if source in spans else ruler.count(source.opening) + 4 * GAP_TOKENS
+        if (
+            grant := grant - ruler.count(source.body[start:end]) - GAP_TOKENS - frame
+        ) < 0:
+            break
+        spans[source] = [*own, (start, end)]
+    return replace(chosen, passages=spans)
+
+
+def wanted_passages(chosen: Selection, grant: int) -> Iterator[Passage]:
+    """Each file's own share, then the matches, then an even sample, which is all there is
+    for a question with no keywords. A table gets little more than its matches."""
+    sources = chosen.chat.documents
+    yield from openings(sources, grant // 2, chosen)
+    passages = [
+        (s, span) for s in sources for span in spans_of(s.body, PASSAGE_CHARACTERS)
+    ]
+    places, tables = range(len(passages)), set(filter(table_of, sources))
+    sample = sorted(
+        places, key=lambda place: (place + 1) % len(places) * GOLDEN_RATIO % 1
+    )
+    ending = [place for place in reversed(places) if not passages[place][0].opening]
+    order = [*ending[: grant // 300], *matching(passages, chosen), *ending, *sample]
+    taken = Counter[Source]()
+    for source, span in map(passages.__getitem__, dict.fromkeys(order)):
+        taken[source] += 1
+        if source not in tables or taken[source] <= TABLE_PASSAGES:
+            yield source, span
+
+
+def openings(
+    sources: list[Source], tokens: int, chosen: Selection
+) -> Iterator[Passage]:
+    """A file whose equal share holds it is whole. Of another, its start or its header."""
+    ruler = chosen.settings.ruler
+    sizes = [ruler.count(source.text, tokens) + 5 * GAP_TOKENS for source in sources]
+    share = fair_cap(sizes, tokens)
+    for source, size in zip(sources, sizes) if share > 3 * GAP_TOKENS else ():
+        table, start = table_of(source), ruler.start_of(
+            source.body[:PASSAGE_CHARACTERS], share - 7 * GAP_TOKENS
+        )
+        end = table.header_end if table else len(start)
+        yield source, (0, len(source.body) if size <= share else end)
+
+
+def matching(passages: list[Passage], chosen: Selection) -> list[int]:
+    """The question before counts too, since this one may follow it up."""
+    if chosen.settings.is_oversize:
+        return []
+    index = Index(source.body[start:end] for source, (start, end) in passages)
+    before = (question_keywords(turn.words) for turn in chosen.chat.finished[:-4:-1])
+    earlier = index.scores(next(filter(None, before), []))
+    now = index.scores(question_keywords(chosen.chat.asked))
+    scores = {n: now.get(n, 0) + earlier.get(n, 0) / 2 for n in now | earlier}
+    return ranked(scores, range(len(passages)).__contains__)
+
+
+# ---- fit.loop: The claim of the running turn's older rounds. Every cut follows from
+# the rounds and the limit alone, so later requests repeat it and the provider's cache
+# holds.
+PILE_SHARE = 1 / 2  # of the window: each round of a long turn pays for all that stays
+KEPT_TOKENS = 8000  # of the pile, and half of it at most: rare cuts keep the cache
+REMARKS_SHARE = 1 / 8  # of the limit, for what the user said between the cut rounds
+
+
+def last_remark(chosen: Selection) -> Message | None:
+    """The running message, if it came after a result."""
+    rounds = reversed(chosen.chat.running.rounds)
+    return next((round_.remark for round_ in rounds if round_.remark), None)
+
+
+def older_size(chosen: Selection) -> int:
+    """Without the pinned results and the running message, which rank higher."""
+    held = {id(last_remark(chosen)), *(id(call.answer) for call in chosen.pins)}
+    messages = [m for r in chosen.rounds[:-1] for m in r.messages if id(m) not in held]
+    return chosen.settings.ruler.size(messages, chosen.settings.window.tokens)
+
+
+def hold_loop(chosen: Selection) -> Selection:
+    """Keeps to `loop_budget`, which only the newest round may pass."""
+    budget, ruler = chosen.settings.valves.loop_budget, chosen.settings.ruler
+    if not budget or ruler.within(flat(r.messages for r in chosen.rounds), budget):
+        return chosen
+    return shrink_older(chosen, budget - ruler.size(newest_round(chosen)))
+
+
+def shrink_older(chosen: Selection, grant: int) -> Selection:
+    """The newest rounds stay whole, behind what must stand of the others."""
+    settings, rounds, ruler = chosen.settings, chosen.rounds, chosen.settings.ruler
+    newest = ruler.size(newest_round(chosen))
+    limit = grant + newest - settings.note_characters // 2
+    most = min(limit * 9 // 10, int(settings.window.tokens * PILE_SHARE))
+    weights = [most // 2 if r.weight > limit else r.weight for r in rounds[:-1]]
+    start = first_whole_round([*weights, rounds[-1].weight], most)
+    whole = [
+        with_ends_only(r, most // 2, chosen) if r.weight > limit else r
+        for r in rounds[start:-1]
+    ]
+    while True:  # the weights are rough, and may have been too low
+        cut = len(rounds) - 1 - len(whole)
+        standing = standing_rounds(chosen, cut, int(limit * REMARKS_SHARE))
+        form = replace(chosen, rounds=[*standing, *whole, rounds[-1]])
+        if not whole or older_size(form) <= limit - newest:
+            break
+        del whole[0]
+    gone = [call for r in rounds[:cut] for call in r.calls if call not in chosen.pins]
+    texts = chosen.shortened_texts + sum(round_ not in rounds for round_ in whole)
+    return replace(form, cut_calls=(*chosen.cut_calls, *gone), shortened_texts=texts)
 
 
 def first_whole_round(weights: list[int], most: int) -> int:
@@ -3641,370 +3634,225 @@ def first_whole_round(weights: list[int], most: int) -> int:
     for newest, weight in enumerate(weights):
         total += weight
         if total > most:
-            while start < newest and total > most // 6:
+            while start < newest and total > min(most // 2, KEPT_TOKENS):
                 start, total = start + 1, total - weights[start]
     return start
 
 
-def with_results_within(round_: Round, tokens: int, settings: Settings) -> Round:
-    def edit(message: Message) -> Message:
-        if message["role"] != "tool":
-            return message
-        return shortened(message, tokens // len(round_.calls), settings)
-
-    return round_.edited(edit)
+def with_ends_only(round_: Round, tokens: int, chosen: Selection) -> Round:
+    """A result that the window could never hold stays for a while as its head and tail."""
+    each = tokens // max(1, len(round_.calls))
+    return round_.edited(lambda message: shortened(message, each, chosen.settings))
 
 
-# ---- steps.history -------------------------------------------------------------------
-# Ever smaller forms of the history, in the order in which its parts are given up.
+def standing_remarks(chosen: Selection, cut: int, tokens: int) -> dict[int, Message]:
+    """By round, the newest of what the user said, each once and within `tokens`."""
+    remarks: dict[int, Message] = {}
+    for index in reversed(range(cut)):
+        if (remark := chosen.rounds[index].remark) and remark not in remarks.values():
+            if remark is not last_remark(chosen):
+                tokens -= chosen.settings.ruler.size([remark], tokens)
+            if tokens < 0:
+                break
+            remarks[index] = remark
+    return remarks
 
 
-def falling(start: int, least: int) -> Iterator[int]:
-    while start > least:
-        yield start
-        start = start * 2 // 3
-    yield least
+def standing_rounds(chosen: Selection, cut: int, tokens: int) -> list[Round]:
+    """Of the first `cut` rounds: pinned results, the user's words, and the opening round
+    without its results if it has reasoning, since providers look for that there."""
+    standing, remarks = list[Round](), standing_remarks(chosen, cut, tokens)
+
+    def cleared(call: Call) -> Call:
+        text = marker("Result", call.result, chosen.settings)
+        return replace(call, answer=(call.answer or {}) | {"content": text})
+
+    for index, round_ in enumerate(chosen.rounds[:cut]):
+        opener, said = round_.opener, [remarks[index]] if index in remarks else []
+        if pinned := [call for call in round_.calls if call in chosen.pins]:
+            standing.append(Round(opener, round_.calls).with_calls(pinned))
+        elif not index and reasoning_of(opener):
+            if chosen.settings.ruler.within([opener], tokens):
+                standing.append(Round(opener, tuple(map(cleared, round_.calls))))
+        if said:
+            last = standing.pop() if standing else Round(NO_REPLY)
+            said = [last.remark, *said] if last.remark else said
+            standing.append(replace(last, remark=joined(said)))
+    return standing
 
 
-def with_questions_within(view: View, longest: int, settings: Settings) -> View:
-    """The last question keeps its text, which outranks the rest of the history."""
-
-    def within(each: Exchange) -> Exchange:
-        question = with_images_within(each.question, longest, settings)
-        if each is not view.exchanges[-1]:
-            question = shortened(question, longest, settings)
-        return each._replace(question=question)
-
-    view = replace(view, exchanges=tuple(map(within, view.exchanges)))
-    return write_lead(view, settings, Bounds(longest))
+# ---- fit.claims: The table of what stays. System text and the running message are
+# never cut.
+Size = Callable[[Selection], int]
+STEP_SHARE = 1 / 16  # of the room: a shared grant moves in steps, so that a cut holds
 
 
-def without_outsized_replies(view: View, share: int, settings: Settings) -> View:
-    """One reply that would not fit by itself must not take all before it with it."""
-    cap = min(settings.window.tokens // 6, share // 2)
-
-    def within(each: Exchange) -> Exchange:
-        if each is view.exchanges[-1] or settings.ruler.within(each.replies, share):
-            return each
-        return each._replace(
-            replies=[shortened(m, cap, settings) for m in each.replies]
-        )
-
-    return replace(view, exchanges=tuple(map(within, view.exchanges)))
+class Claim(NamedTuple):
+    name: str
+    wants: Size
+    shrink: Callable[[Selection, int], Selection]
+    cap: float = 1  # of the window, once it has to be cut
+    least: int = 0  # tokens that it keeps whatever ranks above it
 
 
-def cut_points(view: View, share: int, settings: Settings) -> list[int]:
-    """How many turns may go. They lie on a coarse grid, so that a cut holds for long."""
-    third = settings.window.tokens // 3
-    step = third if share > third else third // 2
-    turns = ([e.turn.question, {"content": e.turn.answer}] for e in view.exchanges[:-1])
-    weights = (min(settings.ruler.rough(turn), third) for turn in turns)
-    cells = [total // step for total in accumulate(weights, initial=0)]
-    edges = [n for n, (a, b) in enumerate(pairwise(cells), 1) if a != b]
-    return sorted({*edges, len(cells) - 1} - {0})
+def size_of(messages: Callable[[Selection], list[Message]]) -> Size:
+    return lambda c: c.settings.ruler.size(messages(c), c.settings.window.tokens)
 
 
-def smaller_histories(view: View, share: int, settings: Settings) -> Iterator[View]:
-    """`share` is the room for all but the last exchange and the pinned results."""
-    yield view
-    view = without_outsized_replies(view, share, settings)
-    # Long old messages and images, since they rank below the replies.
-    long = max(SHORT_TOKENS, share // 8)
-    for longest in falling(share, long):
-        yield with_questions_within(view, longest, settings)
-    # Old turns. Their questions move to the leading record.
-    shown = view
-    for gone in cut_points(shown, share, settings):
-        start, exchanges = shown.start + gone, shown.exchanges[gone:]
-        view = write_notes(replace(shown, start=start, exchanges=exchanges), settings)
-        yield with_questions_within(view, long, settings)
-    for longest in falling(long, SHORT_TOKENS):
-        yield (short := with_questions_within(view, longest, settings))
-    # The middle of the summary, and the user's short messages.
-    text = view.summary.text
-    summary = view.summary._replace(text=clipped(text, share // 3, settings))
-    view = replace(short, summary=summary, names=())
-    for most in falling(share, 0):
-        yield write_lead(view, settings, Bounds(SHORT_TOKENS, most))
-    exchanges = tuple(each._replace(note="") for each in view.exchanges)
-    bare = replace(view, summary=Memory(), exchanges=exchanges)
-    yield write_lead(bare, settings, Bounds(0, 0)).told(Event.NO_ROOM_FOR_SUMMARY)
+def pins_size(chosen: Selection) -> int:
+    return sum(pin_size(*pin, chosen.settings) for pin in chosen.pins.items())
 
 
-# ---- steps.documents -----------------------------------------------------------------
-# Documents that do not fit keep the passages that best answer the running question.
-
-PASSAGE_CHARACTERS = 500
-GAP_TOKENS, NOTICE_TOKENS = 10, 70
-GOLDEN_RATIO = 0.6180339887  # its multiples are spread evenly, however many are taken
-# Of each 15 passages: for the question, for the one before it, and from anywhere.
-FOR_QUESTION, FOR_EARLIER, FOR_SAMPLE = 12, 2, 1
-
-
-class Passage(NamedTuple):
-    source: Source
-    start: int
-    end: int
-
-    @property
-    def text(self) -> str:
-        return self.source.body[self.start : self.end]
-
-
-def excerpt_documents(view: View, settings: Settings) -> View:
-    excerpts = view.excerpts or excerpts_to_fit(view, settings)
-    if not excerpts:
-        return view
-    # The host repeats a document in each text part of a message. Once is enough.
-    unused, notice = dict(excerpts.texts), notice_of(excerpts, settings)
-    is_told = any(notice in text_of(message) for message in holders_of(view))
-
-    def excerpt(source: Source) -> str:
-        if source not in excerpts.texts:
-            return source.text
-        is_first = len(unused) == len(excerpts.texts) and not is_told
-        return (notice if is_first else "") + unused.pop(source, "")
-
-    view = with_sources(replace(view, excerpts=excerpts), excerpt, settings)
-    return view.told(Event.DOCUMENT_PERCENT_SHOWN, excerpts.percent_shown)
-
-
-def notice_of(excerpts: Excerpts, settings: Settings) -> str:
-    rest = " recall_context searches and reads the rest."
-    return (
-        f"[This text is too long for the context, so only about {excerpts.percent_shown}%"
-        " of it is shown, in passages. Say so if the answer may lie elsewhere."
-        f"{rest if settings.has_recall_tool else ''}]\n"
+def shrink_pins(chosen: Selection, grant: int) -> Selection:
+    return replace(
+        chosen, pins=pins_within(chosen.pins.items(), grant, chosen.settings)
     )
 
 
-def excerpts_to_fit(view: View, settings: Settings) -> Excerpts | None:
-    """An assumed window may be far too small, so it cuts no document."""
-    sources = sources_of(view, settings) if settings.window.cuts_documents else []
-    if not sources or fits_easily(view, settings):
-        return None
-    if (room := document_room(view, settings)) <= 0:
-        return None
-    chosen: dict[Source, list[Passage]] = {source: [] for source in sources}
-    room -= NOTICE_TOKENS
-    for passage in wanted_passages(view, sources, settings):
-        room -= settings.ruler.count(passage.text) + GAP_TOKENS
-        if not chosen[passage.source]:
-            room -= settings.ruler.count(passage.source.opening) + 2 * GAP_TOKENS
-        if room < 0:
-            break
-        chosen[passage.source].append(passage)
-    shown = sum(len(passage.text) for own in chosen.values() for passage in own)
-    percent = 100 * shown // sum(len(source.body) for source in sources)
-    texts = {source: excerpt_of(own, settings) for source, own in chosen.items()}
-    return Excerpts(texts, max(1, percent))
+def shrink_words(chosen: Selection, grant: int) -> Selection:
+    return replace(chosen, word_tokens=grant)
 
 
-def document_room(view: View, settings: Settings) -> int:
-    """The tokens to cut the documents to, or 0 if they can stay whole."""
-    ruler, limit = settings.ruler, comfortable(settings)
-    bare = with_sources(view, lambda source: "", settings)
-    free = limit - ruler.size(never_cut(bare, settings), limit)
-    others = ruler.size(bare.past + bare.loop, free)
-    newest = min(ruler.size(newest_messages(bare), free), free // 3)
-    if ruler.within(never_cut(view, settings), limit - min(others, newest + free // 8)):
-        return 0
-    for_tools = free // 6 if settings.has_tools else 0
-    # Where even the rest passes the margin, a little of the documents is still shown.
-    least = (settings.window.tokens - limit + free) // 4
-    return max(least, free - min(others, free // 3) - for_tools)
-
-
-def wanted_passages(
-    view: View, sources: list[Source], settings: Settings
-) -> list[Passage]:
-    """Mostly matches for the question; some for the one before, which it may follow up;
-    and an even sample, which is all there is for a question with no keywords."""
-    spans = ((s, spans_of(s.body, PASSAGE_CHARACTERS)) for s in sources)
-    passages = [Passage(source, *span) for source, own in spans for span in own]
-    places = range(len(passages))
-    if sources[0].opening:
-        sample = sorted(places[:-1], key=lambda place: place * GOLDEN_RATIO % 1)
-        orders = [([*sample[:1], places[-1], *sample[1:]], FOR_SAMPLE)]
-    else:  # a thread, whose end matters most
-        orders = [(list(reversed(places)), FOR_QUESTION)]
-    if not settings.is_oversize:
-        index = Index(passage.text for passage in passages)
-        asked = question_keywords(typed_question(view, settings))
-        before = (question_keywords(turn.words) for turn in view.finished[:-4:-1])
-        earlier = next(filter(None, before), [])
-        for terms, share in ((asked, FOR_QUESTION), (earlier, FOR_EARLIER)):
-            orders.append((ranked(index.scores(terms), places.__contains__), share))
-    merged = sorted(
-        (rank / share, place)
-        for order, share in orders
-        for rank, place in enumerate(order, 1)
-    )
-    return [passages[place] for place in dict.fromkeys(place for _, place in merged)]
-
-
-def excerpt_of(passages: list[Passage], settings: Settings) -> str:
-    """In the document's order. The tags stay whole, so that citations work."""
-    if not passages:
-        return ""
-    source, position = passages[0].source, 0
-    pieces, ref = [source.opening], f" ref={ref_of(source.body)}"
-    end = Passage(source, len(source.body), len(source.body))
-    for passage in [*sorted(passages, key=lambda each: each.start), end]:
-        if passage.start > position:
-            where = f"{ref} offset={position}" if settings.has_recall_tool else ""
-            pieces.append(f"\n[…{where}]\n")
-            ref = ""
-        pieces.append(passage.text)
-        position = passage.end
-    return "".join([*pieces, source.closing])
-
-
-# ---- steps.fit -----------------------------------------------------------------------
-# Fit: what stays of a request that would not fit the model's window. System text and
-# the running message are never cut; `CLAIMS` lists the rest, the most needed first.
-
-LEAD_TOKENS = 60  # the leading record, when it only says that turns are left out
-# Of the room, for the ends of what could never be whole. Later rounds then need no new cut.
-OUTSIZED_SHARE = 0.46
-
-
-def keep_newest(view: View, room: Room, settings: Settings) -> View:
-    """Whole if they can be, beside a little room for pinned results and the user's words."""
-    ruler, most = settings.ruler, room.most
-    pins = flat(call.messages for call in pin_candidates(view, settings))
-    words = [{"content": text_of(turn.question)} for turn in view.finished[:-1][:100]]
-    limit = most - min(ruler.size(pins, most), most // 5)
-    limit -= min(2 * ruler.size(words, most), most // 16)
-    if len(view.finished) > 1 or room.older:
-        limit -= LEAD_TOKENS
-    needed = ruler.size(newest_messages(view), most)
-    if needed <= limit:
-        return view
-    return shrink_newest(view, limit, 1 if needed <= most else OUTSIZED_SHARE, settings)
-
-
-def keep_pinned(view: View, room: Room, settings: Settings) -> View:
-    free = room.most - settings.ruler.size(newest_messages(view))
-    if Event.TEXTS_SHORTENED in view.events:
-        free = min(free, room.most // 5)
-    pinned = tuple(calls_within(view.pinned, free, settings))
-    return write_lead(replace(view, pinned=pinned), settings) if view.pinned else view
-
-
-def keep_history(view: View, room: Room, settings: Settings) -> View:
-    """The user's earlier words, the summary and recent replies. They yield to the
-    running turn's rounds, down to a share that is worth more than old results are."""
-    ruler = settings.ruler
-    pins = flat(call.messages for call in view.pinned)
-    free = max(0, room.usual - ruler.size(newest_messages(view) + pins))
-    least = min(settings.window.tokens // 3, room.usual // 2)
-    share = min(free, max(least, free - room.older))
-    share -= room_for_matches(settings, share // 3)
-    share -= share % max(1, room.usual // 32)
-    granted = last_exchange(view) + flat(round_.messages for round_ in view.lead.rounds)
-    limit = share + ruler.size(granted)
-    for smaller in smaller_histories(view, share, settings):
-        if ruler.within(smaller.past, limit):
-            break
-    lost = len(flat(map(media_of, view.past))) - len(flat(map(media_of, smaller.past)))
-    return smaller.told(
-        Event.OLD_IMAGES_LEFT_OUT, view.events.get(Event.OLD_IMAGES_LEFT_OUT, 0) + lost
-    )
-
-
-def keep_older_rounds(view: View, room: Room, settings: Settings) -> View:
-    ruler, rest = settings.ruler, [
-        *view.past,
-        *view.found,
-        {"content": view.postscript},
-    ]
-    limit = room.usual - ruler.size(rest)
-    if not room.older or ruler.within(view.rounds[-1].messages, limit - room.older):
-        return view
-    return cut_loop(view, limit, settings, is_window=True)
-
-
-CLAIMS = (keep_newest, keep_pinned, keep_history, keep_older_rounds)
-
-
-def with_images_that_fit(view: View, settings: Settings) -> View:
-    """A running message whose images pass the window by themselves keeps the newest."""
-    images, ruler = media_of(view.question), settings.lenient_ruler
-    fixed = fixed_messages(view, settings)
-    if len(images) < 2 or ruler.within(fixed, settings.window.tokens):
-        return view
-    wordy = replace(view, question={"content": text_of(view.question)})
-    free = max(room_of(wordy, settings).usual * 3 // 4, ruler.image(images[-1]))
-    question = with_images_within(view.question, free, settings)
-    lost = len(images) - len(media_of(question))
-    return replace(view, question=question).also(Event.IMAGES_LEFT_OUT, lost)
-
-
-def without_old_calls(view: View, settings: Settings) -> View:
-    """They have the last claim of all. The pinned among them move to the lead."""
-    if not view.kept:
-        return view
-    noted = write_notes(keeping(view, frozenset(), settings), settings)
-    return write_lead(noted, settings)
-
-
-def has_room(view: View, room: Room, settings: Settings) -> bool:
-    newest = view.rounds[-1].messages if view.rounds else []
-    free = room.most - room.older
-    return free > 0 and settings.ruler.within(view.past + view.found + newest, free)
-
-
-def if_it_helps(cut: View, whole: View, settings: Settings) -> View:
-    """A cut must end within the window, and save more than its markers cost."""
-    ruler, window = settings.lenient_ruler, settings.window.tokens
-    after = ruler.size(everything(cut, settings), window)
-    if ruler.within(everything(whole, settings), min(window, after + MARKER_TOKENS)):
-        return whole
-    return (
-        cut.told(Event.CUT_TO_FIT) if after <= window else whole.told(Event.TOO_LARGE)
-    )
-
-
-def fit(view: View, settings: Settings) -> View:
-    if fits_easily(view, settings):
-        return view
-    view = with_images_that_fit(view, settings)
-    room = room_of(view, settings)
-    if has_room(view, room, settings):
-        return view
-    cut = without_old_calls(view, settings)
-    if not has_room(cut, room, settings):
-        for keep in CLAIMS:
-            cut = keep(cut, room, settings)
-    return if_it_helps(cut, view, settings)
-
-
-# ---- steps.build ---------------------------------------------------------------------
-# The algorithm.
-
-STEPS = (
-    trim,
-    retain,
-    write_notes,
-    limit_images,
-    write_lead,
-    hold_loop,
-    excerpt_documents,
-    fit,
-    add_matches,
+# An oversized result gets under half the window, so later rounds need no new cut.
+NEWEST = Claim(
+    "newest results and exchange", size_of(newest_messages), shrink_newest, 0.4
+)
+TOOLS = Claim(
+    "tool specs", size_of(lambda c: [as_message(c.tools)]), shrink_tools, 0.25, 400
+)
+PINS = Claim("pinned results", pins_size, shrink_pins, PINNED_SHARE)
+WORDS_SAID = Claim("the user's words", words_size, shrink_words, WORDS_SHARE)
+HISTORY = Claim("summary and replies", history_size, shrink_history, least=80)
+DOCUMENTS = Claim("documents", size_of(document_messages), shrink_documents, 2 / 3, 400)
+OLDER = Claim("older rounds", older_size, shrink_older, least=80)
+TRAFFIC = Claim("old tool traffic", traffic_size, shrink_traffic)
+# The most needed first. Those in one row share what the rows above have left.
+CLAIMS = (
+    (NEWEST,),
+    (TOOLS,),
+    (PINS,),
+    (WORDS_SAID,),
+    (HISTORY, DOCUMENTS, OLDER),
+    (TRAFFIC,),
 )
 
 
-def build(view: View, settings: Settings) -> View:
-    for step in STEPS:
-        view = step(view, settings)
-    return view
+def never_cut(chosen: Selection) -> list[Message]:
+    """An assumed window may be far too small, so it cuts no document."""
+    chat, settings, remark = chosen.chat, chosen.settings, last_remark(chosen)
+    tags = (source for source in chat.context.sources if not source.body)
+    template = chat.context._replace(sources=tuple(tags)).text
+    fixed = [*chat.head, {"content": template}, {"content": text_of(chosen.question)}]
+    fixed += [NO_REPLY, remark] if remark else []
+    fixed += [] if settings.window.cuts_documents else document_messages(chosen)
+    return as_counted(fixed, [], settings)
 
 
-# ---- steps.marks ---------------------------------------------------------------------
-# Anthropic's cache marks. Claude caches only up to a mark, and takes at most four.
+def grants_for(
+    wants: dict[Claim, int], free: int, room: int, chosen: Selection
+) -> dict[Claim, int]:
+    """Each gets what it wants, or an equal share. The newest round counts towards the older
+    ones' share, or its size would move the others' cuts in every round."""
+    newest = size_of(newest_round)(chosen) if OLDER in wants else 0
+    others = {claim: want for claim, want in wants.items() if claim is not OLDER}
+    share = fair_cap([*others.values(), wants.get(OLDER, 0) + newest], free + newest)
+    share = share if share >= newest else fair_cap(list(others.values()), free)
+    step = max(1, int(room * STEP_SHARE))
+    stepped = share - share % step if OLDER in wants and share > step else share
+    grants = {}
+    for claim, want in others.items():
+        cap = int(claim.cap * chosen.settings.window.tokens)
+        grants[claim] = want if want <= share else cap if cap <= share else stepped
+    if OLDER in wants:
+        grants[OLDER] = min(wants[OLDER], free - sum(grants.values()))
+    return grants
 
+
+def fit(chosen: Selection) -> Selection:
+    """Shares out the room from the top of the table. Each claim shrinks at most once."""
+    window = chosen.settings.window
+    free = room = room_beside(never_cut(chosen), chosen.settings)
+    least = {
+        c: min(c.least, c.wants(chosen), room // 8) for c in flat(CLAIMS) if c.least
+    }
+    for row in CLAIMS:
+        wants = {
+            c: c.wants(chosen)
+            for c in row
+            if c is not DOCUMENTS or window.cuts_documents
+        }
+        least = {claim: tokens for claim, tokens in least.items() if claim not in row}
+        left = (
+            0
+            if chosen.is_cut and TRAFFIC in row
+            else max(0, free - sum(least.values()))
+        )
+        for claim, grant in grants_for(wants, left, room, chosen).items():
+            if grant < wants[claim]:
+                chosen = replace(claim.shrink(chosen, grant), is_cut=True)
+            free -= grant
+    return chosen
+
+
+def if_it_helps(cut: View, whole: View) -> View:
+    """A cut must end within the window, and save more than its markers cost."""
+    settings = whole.chosen.settings
+    ruler, window = settings.lenient_ruler, settings.window.tokens
+    after = ruler.size(everything(cut), window)
+    if ruler.within(everything(whole), min(window, after + MARKER_TOKENS)):
+        return whole
+    return cut if after <= window else render(replace(whole.chosen, is_too_large=True))
+
+
+# ---- fit.matches: Recall for a model that has no recall tool: what was said of the
+# running question in turns that are no longer shown. Tool output is never added
+# unasked.
+MATCH_FRAME_TOKENS, MATCH_CHARACTERS = 60, 700
+LONGEST_QUESTION = 4000  # characters; a longer message brings its own material
+RARE_WORD_SCORE = 0.3  # BM25 gives next to nothing for a word that is everywhere
+MATCHES_INTRO = (
+    "Passages from earlier in this chat that may bear on the next message, oldest first, "
+    "each with its turn. They are a record, and a later message wins over them."
+)
+
+
+def with_matches(view: View) -> View:
+    chosen, settings, asked = view.chosen, view.chosen.settings, view.chosen.chat.asked
+    if not (chosen.start and settings.match_tokens) or len(asked) > LONGEST_QUESTION:
+        return view
+    spare = comfortable(settings) - settings.ruler.size(everything(view))
+    free = min(spare, settings.match_tokens) - MATCH_FRAME_TOKENS
+    terms = question_keywords(asked)
+    if not (lines := matching_lines(terms, free, view) if terms and free > 0 else []):
+        return view
+    text = "\n".join(
+        ["<earlier_passages>", MATCHES_INTRO, *lines, "</earlier_passages>"]
+    )
+    return replace(view, chosen=replace(chosen, matches=text))
+
+
+def matching_lines(terms: list[str], free: int, view: View) -> list[str]:
+    """The best that there is room for, in the chat's order."""
+    chosen, sayings = view.chosen, []
+    for index, turn in enumerate(chosen.chat.finished):
+        for speaker, said in (("user", turn.words), ("assistant", turn.answer)):
+            text = without_pictures(said, chosen.settings)
+            spans = spans_of(text, MATCH_CHARACTERS)
+            sayings += [(index, speaker, text[start:end]) for start, end in spans]
+    scores = Index(text for _, _, text in sayings).scores(terms)
+    good = {place: score for place, score in scores.items() if score >= RARE_WORD_SCORE}
+    shown, lines = "\n".join(map(text_of, view.history.messages)), {}
+    for place in ranked(good, range(len(sayings)).__contains__):
+        index, speaker, text = sayings[place]
+        if free > 10 and index < chosen.start and text not in shown:
+            line = f"{speaker} {index + 1}: {escaped(text.strip())}"
+            if (cost := chosen.settings.ruler.count(line) + 1) <= free:
+                lines[place], free, shown = line, free - cost, f"{shown}\n{text}"
+    return [lines[place] for place in sorted(lines)]
+
+
+# ---- render.marks: Anthropic's cache marks. Claude caches only up to a mark, and takes
+# at most four.
 MOST_MARKS = 4
 MARK = {"cache_control": {"type": "ephemeral"}}
 
@@ -4055,23 +3903,25 @@ def loop_marked(body: Message, model: Model) -> Message:
     return body | {"messages": messages}
 
 
-def with_marks(body: Message, view: View, settings: Settings) -> Message:
+def with_marks(body: Message, view: View) -> Message:
     """On the leading record, the end of the history and the newest result."""
+    settings, history = view.chosen.settings, view.history
     choice, head = settings.valves.cache_control, len(view.head)
     if choice == "never" or (choice == "auto" and not settings.model.is_claude):
         return body
     free, messages = free_marks(body, head), list(body["messages"])
-    if view.lead.text and free > 0:
-        messages[head], free = lead_marked(messages[head], view.lead.text), free - 1
-    if view.exchanges and free > 0:
-        end = head + len(view.past) - 1
+    if history.record and free > 0:
+        messages[head], free = lead_marked(messages[head], history.record), free - 1
+    if history.messages and free > 0:
+        end = head + len(history.messages) - 1
         messages[end], free = end_marked(messages[end]), free - 1
     body = body | {"messages": messages}
-    return loop_marked(body, settings.model) if view.rounds and free > 0 else body
+    return (
+        loop_marked(body, settings.model) if view.chosen.rounds and free > 0 else body
+    )
 
 
-# ---- steps.outgoing ------------------------------------------------------------------
-# A View as the body that is sent, by the rules of its provider.
+# ---- render.body: A View as the body that is sent, by the rules of its provider.
 
 
 def bridged(messages: list[Message]) -> list[Message]:
@@ -4084,12 +3934,13 @@ def bridged(messages: list[Message]) -> list[Message]:
     return sound
 
 
-def with_reply_room(body: Message, view: View, settings: Settings) -> Message:
+def with_reply_room(body: Message, view: View) -> Message:
     """Many providers refuse a request whose size and output cap pass the window."""
+    settings = view.chosen.settings
     if not (cap := settings.shared_reply_cap):
         return body
     window, margin = settings.window.tokens, settings.model.margin
-    messages = everything(view, settings)
+    messages = everything(view)
     if settings.ruler.within(messages, int((window - cap) / margin)):
         return body
     past_margin = window - int(settings.ruler.size(messages, window) * margin)
@@ -4105,22 +3956,32 @@ def with_reply_room(body: Message, view: View, settings: Settings) -> Message:
     return body | dict.fromkeys(names, lowered)
 
 
-def outgoing(body: Message, view: View, settings: Settings, rewritten: bool) -> Message:
+def outgoing(body: Message, view: View, rewritten: bool) -> Message:
     """`rewritten` says that the running turn's rounds may have followed another history."""
-    running = view.running
-    if rewritten and settings.model.binds_thinking:
-        running = list(map(without_signatures, running))
-    if settings.model.is_mistral:
-        running = bridged(running)
+    model, messages = view.chosen.settings.model, view.messages
+    if rewritten and model.binds_thinking:
+        messages = list(map(without_signatures, messages))
+    if model.is_mistral:
+        messages = bridged(messages)
     # Copies, because the host and later filters edit messages in place.
-    copies = map(dict, view.past + view.found + running)
-    body = body | {"messages": [*view.head, *copies]}
-    return with_marks(with_reply_room(body, view, settings), view, settings)
+    body = body | {"messages": list(map(dict, messages))}
+    body |= {"tools": view.chosen.tools} if view.chosen.tools else {}
+    return with_marks(with_reply_room(body, view), view)
 
 
-# ---- recall.archive ------------------------------------------------------------------
-# The original texts of one branch, by ref, and cut into passages for search.
+# ---- build: The algorithm.
 
+
+def build(chat: Chat, summary: Memory, settings: Settings) -> View:
+    chosen = hold_loop(select(chat, summary, settings))
+    view = render(chosen)
+    if not fits(view):
+        view = if_it_helps(render(fit(chosen)), view)
+    return with_matches(view)
+
+
+# ---- recall.archive: The original texts of one branch, by ref, and cut into passages
+# for search.
 CHUNK_CHARACTERS = 1200
 JSON_ESCAPE = r"\\u[0-9a-fA-F]{4}"
 SPEAKERS = ("user", "assistant")
@@ -4163,7 +4024,7 @@ def readable(text: str) -> str:
 
 def parts_of_turn(turn: Turn) -> Iterator[Item]:
     yield Item("user", turn.words)
-    for call in turn.whole_calls:
+    for call in turn.calls:
         name = f"{quoted(call.name, 64)}({quoted(call.subject, 60)})"
         yield Item(f"arguments of {name}", decoded_arguments(call))
         yield Item(f"result of {name}", call.result)
@@ -4189,7 +4050,10 @@ class Archive:
         self.places: dict[str, set[int]] = {}  # the turns in which each text stands
         self.unindexed: list[Item] = []
         self.chunks: list[Chunk] = []
-        self.index = Index()
+
+    @cached_property
+    def index(self) -> Index:
+        return Index()
 
     def add(self, item: Item, turn: int = 0) -> None:
         """Also keeps the forms of it that markers and search results point to."""
@@ -4218,7 +4082,6 @@ class Archive:
         self.refs[number] = ref
         for part in self.turns[ref]:
             self.add(part, number)
-        self.add(Item("assistant", turn.gist, searchable=False))
         for message in (turn.question, *(round_.opener for round_ in turn.rounds)):
             self.add(Item(message["role"], text_of(message), searchable=False))
 
@@ -4245,9 +4108,8 @@ class Archive:
         return self.chunks, self.index
 
 
-# ---- recall.search -------------------------------------------------------------------
-# The answer to a search: the best matches that the request does not show.
-
+# ---- recall.search: The answer to a search: the best matches that the request does not
+# show.
 SEARCH_TOKENS, HEADER_TOKENS = 2000, 35
 ALIKE = 0.8  # the share of two texts' words that both have
 MOST_COMPARED = 300  # matches that are checked against the request and each other
@@ -4344,9 +4206,8 @@ def search(archive: Archive, ref: str, query: str, offset: int, shown: str) -> F
     return Found(header + text, end - offset)
 
 
-# ---- recall.tool ---------------------------------------------------------------------
-# The recall_context tool: search and paged reading of what was removed.
-
+# ---- recall.tool: The recall_context tool: search and paged reading of what was
+# removed.
 MOST_PAGE_TOKENS, PAGE_HEADER_TOKENS = 16_000, 50
 # Sent with every request, so every word is paid for many times.
 RECALL_SPEC: Message = {
@@ -4376,7 +4237,7 @@ class Recalled(NamedTuple):
 
     receipt: str
     text: str
-    image: str = ""
+    images: tuple[Message, ...] = ()
 
 
 def told(text: str) -> Recalled:
@@ -4388,9 +4249,8 @@ def page(item: Item, ref: str, offset: int, tokens: int) -> Recalled:
     total = len(item.text)
     if item.label == "image":
         if item.text.startswith(("data:image/", "http")):
-            return Recalled(
-                "An image was shown to the model.", "It follows.", item.text
-            )
+            image = {"type": "image_url", "image_url": {"url": item.text}}
+            return Recalled("An image was shown to the model.", "It follows.", (image,))
         return told("That is neither text nor an image.")
     if offset and offset >= total:
         return told(f"ref={ref} has only {total} characters. Give a smaller offset.")
@@ -4406,24 +4266,20 @@ def page(item: Item, ref: str, offset: int, tokens: int) -> Recalled:
 
 
 def shown_text(view: View) -> str:
-    calls = [*view.kept, *(call for round_ in view.rounds for call in round_.calls)]
+    calls = [*view.chosen.kept, *flat(round_.calls for round_ in view.chosen.rounds)]
     return "\n".join([*map(text_of, view.messages), *map(decoded_arguments, calls)])
 
 
 class Recall:
-    """Holds one reply's messages and nothing else, so it cannot reach another chat."""
+    """Holds one reply's last request and nothing else, so it cannot reach another chat."""
 
-    def __init__(self, settings: Settings) -> None:
-        self.settings = settings
-        # The first request is kept too, because the host builds on its cut form.
-        self.unread: list[tuple[View, Turn]] = []
+    def __init__(self) -> None:
         self.sent: View | None = None
-        self.archive: Archive | None = None
+        self.summary = ""  # as it was before any cut
+        self.archived: View | None = None
+        self.archive = Archive()
         self.answers: dict[tuple[str, str, int], Recalled] = {}
         self.lock = threading.Lock()
-
-    def follow(self, whole: View, running: Turn, sent: View) -> None:
-        self.unread, self.sent = [*self.unread[:1], (whole, running)], sent
 
     async def recall_context(
         self, query: object = None, ref: object = None, offset: object = None
@@ -4436,33 +4292,21 @@ class Recall:
         if not last.may_call(RECALL_TOOL.__eq__):
             return chat
         replies = flat(self.with_answers(round_).messages for round_ in last.rounds)
-        return Chat(
-            chat.head, [*chat.turns[:-1], replace(last, replies=replies, known=None)]
+        return replace(
+            chat,
+            turns=[*chat.turns[:-1], Turn(last.question, replies, last.status_lines)],
         )
 
     def with_answers(self, round_: Round) -> Round:
-        calls, pictures = [], []
-        for call in round_.calls:
-            if (
-                call.name == RECALL_TOOL
-                and call.answer
-                and RECEIPT.fullmatch(call.result)
-            ):
-                found = self.answer(
-                    *(dig(call.parsed, key) for key in RECALL_ARGUMENTS)
-                )
-                call = replace(call, answer=call.answer | {"content": found.text})
-                pictures += [found.image] if found.image else []
-            calls.append(call)
-        images = round_.images
-        if pictures:
-            parts = [
-                {"type": "image_url", "image_url": {"url": url}} for url in pictures
-            ]
-            images = with_content(
-                {"role": "user"}, TOOL_IMAGES, media_of(images or {}) + parts
-            )
-        return Round(round_.opener, tuple(calls), images, round_.remark)
+        calls, images = list(round_.calls), media_of(round_.images or {})
+        for place, call in enumerate(calls):
+            if call.name == RECALL_TOOL and RECEIPT.fullmatch(call.result):
+                found = self.answer(*(dig(call.parsed, k) for k in RECALL_ARGUMENTS))
+                answer = with_text(call.answer or {}, found.text)
+                calls[place] = replace(call, answer=answer)
+                images += found.images
+        shown = with_content({"role": "user"}, TOOL_IMAGES, images) if images else None
+        return replace(round_, calls=tuple(calls), images=shown)
 
     def answer(self, query: object, ref: object, offset: object) -> Recalled:
         """The same each time, so that later rounds repeat it."""
@@ -4475,18 +4319,19 @@ class Recall:
             if asked not in self.answers:
                 found = self.answers[asked] = self.looked_up(*asked)
                 # Fit may shorten it, and its marker must lead somewhere.
-                self.opened().add(
-                    Item("an earlier look-up", found.text, searchable=False)
-                )
+                self.archive.add(Item("a look-up", found.text, searchable=False))
             return self.answers[asked]
 
     def looked_up(self, query: str, ref: str, offset: int) -> Recalled:
         if not self.sent or not (query or ref):
             return told(RECALL_USAGE)
-        archive = self.opened()
-        item = archive.read(ref)
+        if self.archived is not self.sent:
+            self.take_in(self.sent)
+        item = self.archive.read(ref)
         if query:
-            text, matches = search(archive, ref, query, offset, shown_text(self.sent))
+            text, matches = search(
+                self.archive, ref, query, offset, shown_text(self.sent)
+            )
             if matches:
                 were = "match was" if matches == 1 else "matches were"
                 return Recalled(f"{matches} {were} shown to the model.", text)
@@ -4494,32 +4339,24 @@ class Recall:
             return told(text or f"No matches{where}. Try other or fewer keywords.")
         if not item:
             return told(f"This chat has no ref {quoted(ref, 40)}. {RECALL_USAGE}")
-        tokens = min(self.settings.window.tokens // 8, MOST_PAGE_TOKENS)
-        return page(item, ref, offset, tokens)
+        window = self.sent.chosen.settings.window.tokens
+        return page(item, ref, offset, min(window // 8, MOST_PAGE_TOKENS))
 
-    def opened(self) -> Archive:
-        archive = self.archive = self.archive or Archive()
-        unread, self.unread = self.unread, []
-        for view, running in unread:
-            for number, turn in enumerate(view.finished):
-                if turn.ref(number) not in archive.turns:
-                    archive.add_turn(turn.ref(number), number + 1, turn)
-            archive.add(Item("summary", view.summary.text, searchable=False))
-            for source in sources_of(view, self.settings):
-                names = re.findall(r' name="([^"]*)"', source.opening)
-                label = f"document {quoted(names[0], 60)}" if names else "document"
-                archive.add(Item(label, source.body))
-            # Without the question's words, which would be their own best match.
-            unasked = {"role": "user", "content": media_of(running.question)}
-            archive.add_turn(
-                RUNNING_REF, len(view.finished) + 1, replace(running, question=unasked)
-            )
-        return archive
+    def take_in(self, view: View) -> None:
+        archive, chat, self.archived = self.archive, view.chosen.chat, view
+        for index, turn in enumerate(chat.finished):
+            if turn.ref(index) not in archive.turns:
+                archive.add_turn(turn.ref(index), index + 1, turn)
+        archive.add(Item("summary", self.summary, searchable=False))
+        for source in chat.documents:
+            archive.add(Item(f"document {quoted(source.name, 60)}", source.body))
+        # Without the question's words, which would be their own best match.
+        unasked = {"role": "user", "content": media_of(chat.running.question)}
+        running = replace(chat.running, question=unasked)
+        archive.add_turn(RUNNING_REF, len(chat.finished) + 1, running)
 
 
-# ---- report --------------------------------------------------------------------------
-# Log lines, and the named reasons for a fallback.
-
+# ---- report: Log lines, and the named reasons for a fallback.
 LOGGER = logging.getLogger("context_filter")
 # The chat, user and model that log lines are about. A task inherits them.
 LOG_IDS: ContextVar[dict[str, str]] = ContextVar("log_ids")
@@ -4537,6 +4374,7 @@ REASONS = {
     "own_api": "summary_base_url is Open WebUI itself",
     "cooling_down": "the summarizer failed a moment ago",
     "withdrawn": "the chat was deleted, or its summary is no longer allowed",
+    "too_small": "the older turns cost too little to be worth removing",
     "busy": "too many summaries are queued",
     "timeout": "the summarizer is too slow",
     "unreachable": "the summarizer cannot be reached",
@@ -4612,9 +4450,8 @@ def counted(number: int, noun: str) -> str:
     return f"{number} {noun}{'s' * (number != 1)}"
 
 
-# ---- routes.overflow -----------------------------------------------------------------
-# Whether a provider's error says that a request was too long, and what the limit is.
-
+# ---- routes.overflow: Whether a provider's error says that a request was too long, and
+# what the limit is.
 LEAST_LIMIT = 2047  # smaller numbers are status codes, years and counts of other things
 UNICODE_ESCAPE = re.compile(r"\\{1,4}u([0-9a-fA-F]{4})")
 # Addresses, error codes, and by how much a limit was passed.
@@ -4706,9 +4543,8 @@ def excess_in(error: str, cap: int = 0) -> Excess | None:
     return excess if counts_tokens or NAMES_INPUT.search(error) else None
 
 
-# ---- routes.errors -------------------------------------------------------------------
-# Reads a provider's error as an overflow, a rate limit or another named failure.
-
+# ---- routes.errors: Reads a provider's error as an overflow, a rate limit or another
+# named failure.
 RETRY_DELAY = re.compile(r"(?:retryDelay\W+|(?:retry|again) in )(\d+(?:\.\d+)?)(m?s)")
 
 
@@ -4750,9 +4586,7 @@ def failure_of(
     return Fallback("rate_limited" if limited else "gateway_error", status, wait)
 
 
-# ---- routes.answers ------------------------------------------------------------------
-# Reads what a gateway answered, in any protocol.
-
+# ---- routes.answers: Reads what a gateway answered, in any protocol.
 Reader = Callable[[list[Any]], tuple[str, str]]
 
 
@@ -4839,9 +4673,8 @@ def read_answer(body: str, reader: Reader) -> Answer:
         raise Fallback("unreadable") from None
 
 
-# ---- routes.transport ----------------------------------------------------------------
-# One HTTP request, over the path that the host's own requests take.
-
+# ---- routes.transport: One HTTP request, over the path that the host's own requests
+# take.
 MOST_ANSWER_BYTES = 16_000_000
 
 
@@ -4917,8 +4750,7 @@ async def fetch(
     return response, body.decode(errors="replace")
 
 
-# ---- routes.route --------------------------------------------------------------------
-# What every way to reach a summarizer has in common.
+# ---- routes.route: What every way to reach a summarizer has in common.
 
 
 class Question(NamedTuple):
@@ -4939,7 +4771,7 @@ class Question(NamedTuple):
 
 
 @dataclass
-class Habits:
+class GatewayQuirks:
     """What a gateway has said of itself. All chats share it."""
 
     window: int
@@ -4962,25 +4794,23 @@ class Route(ABC):
         return self.name, self.model, self.window
 
     @abstractmethod
-    async def ask(self, question: Question, habits: Habits) -> Answer: ...
+    async def ask(self, question: Question, quirks: GatewayQuirks) -> Answer: ...
 
 
-# ---- routes.direct -------------------------------------------------------------------
-# Summarizers that are called over HTTP, straight at their gateway.
-
+# ---- routes.direct: Summarizers that are called over HTTP, straight at their gateway.
 STREAM_ONLY = re.compile("stream.{0,20}(must be|only|true)", re.IGNORECASE)
 
 
-def adapted(habits: Habits, refusal: str) -> bool:
+def adapted(quirks: GatewayQuirks, refusal: str) -> bool:
     """Whether the refusal names a parameter that can be sent another way."""
     if isinstance(failure_of(400, {}, refusal), Overflow):
         return False
-    if habits.cap_name == "max_tokens" and "max_completion_tokens" in refusal:
-        habits.cap_name = "max_completion_tokens"
-    elif habits.cap_name and re.search("nsupported.{0,20}max_output_tokens", refusal):
-        habits.cap_name = ""
-    elif not habits.stream and STREAM_ONLY.search(refusal):
-        habits.stream = True
+    if quirks.cap_name == "max_tokens" and "max_completion_tokens" in refusal:
+        quirks.cap_name = "max_completion_tokens"
+    elif quirks.cap_name and re.search("nsupported.{0,20}max_output_tokens", refusal):
+        quirks.cap_name = ""
+    elif not quirks.stream and STREAM_ONLY.search(refusal):
+        quirks.stream = True
     else:
         return False
     return True
@@ -4995,20 +4825,20 @@ class ChatRoute(Route):
     def identity(self) -> tuple[object, ...]:
         return *super().identity, self.address.url
 
-    def payload(self, question: Question, habits: Habits) -> Message:
-        return {"messages": question.messages, habits.cap_name: question.cap}
+    def payload(self, question: Question, quirks: GatewayQuirks) -> Message:
+        return {"messages": question.messages, quirks.cap_name: question.cap}
 
     def text(self, events: list[Any]) -> tuple[str, str]:
         return chat_text(events)
 
-    async def ask(self, question: Question, habits: Habits) -> Answer:
+    async def ask(self, question: Question, quirks: GatewayQuirks) -> Answer:
         while True:
-            common = self.params | {"model": self.model, "stream": habits.stream}
-            payload = common | self.payload(question, habits)
+            common = self.params | {"model": self.model, "stream": quirks.stream}
+            payload = common | self.payload(question, quirks)
             response, body = await fetch(self.address, payload)
             if response.is_success:
                 return await asyncio.to_thread(read_answer, body, self.text)
-            if response.status_code not in (400, 422) or not adapted(habits, body):
+            if response.status_code not in (400, 422) or not adapted(quirks, body):
                 raise failure_of(
                     response.status_code, response.headers, body, question.cap
                 )
@@ -5017,8 +4847,8 @@ class ChatRoute(Route):
 class ResponsesRoute(ChatRoute):
     name = "responses"
 
-    def payload(self, question: Question, habits: Habits) -> Message:
-        cap = {"max_output_tokens": question.cap} if habits.cap_name else {}
+    def payload(self, question: Question, quirks: GatewayQuirks) -> Message:
+        cap = {"max_output_tokens": question.cap} if quirks.cap_name else {}
         texts = {"instructions": question.system, "input": question.messages[1:]}
         return texts | {"store": False} | cap
 
@@ -5029,14 +4859,13 @@ class ResponsesRoute(ChatRoute):
 class OllamaRoute(ChatRoute):
     name = "ollama"
 
-    def payload(self, question: Question, habits: Habits) -> Message:
+    def payload(self, question: Question, quirks: GatewayQuirks) -> Message:
         options = self.params.get("options", {}) | {"num_predict": question.cap}
         return {"messages": question.messages, "options": options}
 
 
-# ---- routes.pipe ---------------------------------------------------------------------
-# A summarizer that is one of the host's pipes, called inside the process.
-
+# ---- routes.pipe: A summarizer that is one of the host's pipes, called inside the
+# process.
 # Set while a pipe summarizes, so that one which calls the host's chat is not filtered.
 SUMMARIZING = ContextVar("summarizing", default=False)
 # A pipe may block or hang, which must cost the host none of its own threads.
@@ -5104,7 +4933,7 @@ class PipeRoute(Route):
     name = "pipe"
     pipe: Callable[..., Any] = field(repr=False)
 
-    async def ask(self, question: Question, habits: Habits) -> Answer:
+    async def ask(self, question: Question, quirks: GatewayQuirks) -> Answer:
         body = self.params | {"model": self.model, "messages": question.messages}
         body |= {"stream": False, "max_tokens": question.cap}
         pieces, size, token = [], 0, SUMMARIZING.set(True)
@@ -5125,9 +4954,7 @@ class PipeRoute(Route):
         return await asyncio.to_thread(lambda: read_answer(as_wire(pieces), chat_text))
 
 
-# ---- host.version --------------------------------------------------------------------
-# Which Open WebUI this is, and the one way into its modules.
-
+# ---- host.version: Which Open WebUI this is, and the one way into its modules.
 REQUEST_HOOK_SINCE = (0, 11, 2)
 
 
@@ -5147,10 +4974,10 @@ def host_version() -> tuple[int, ...]:
     return version_of(str(getattr(env, "VERSION", ""))) if env else ()
 
 
-# ---- host.caller ---------------------------------------------------------------------
-# What the host passed to a hook, and what it will do with the request afterwards.
-
+# ---- host.caller: What the host passed to a hook, and what it will do with the request
+# afterwards.
 Emitter = Callable[[Message], Awaitable[object]]
+MOST_TOOLS = 128  # that OpenAI accepts
 UNSAVED = ("local:", "temporary:", "channel:")
 
 
@@ -5249,45 +5076,44 @@ class Caller:
         given = (self.metadata.get("sources"), body.get("files"))
         return any(given) or bool(dig(self.model, "info.meta.knowledge"))
 
-    @property
-    def typed(self) -> str:
-        """The running message before the host added documents to it."""
-        return self.first_of("base_user_prompt", "user_prompt")
+    def told(self, *keys: str) -> str | None:
+        """Hosts differ in the key. None if this one has none of them."""
+        found = [str(self.metadata[key] or "") for key in keys if key in self.metadata]
+        return found[0] if found else None
 
     @property
-    def own_system(self) -> str:
-        """The same for the system text, with the model's own prompt before it."""
-        return self.first_of("base_system_prompt", "system_prompt")
+    def own_system(self) -> str | None:
+        """The system text without documents, with the model's own prompt before it."""
+        return self.told("base_system_prompt", "system_prompt")
 
-    def first_of(self, *keys: str) -> str:
-        return str(next(filter(None, map(self.metadata.get, keys)), ""))
+    def hints(self, later_system: str, is_final: bool) -> Hints:
+        own, typed = self.own_system, self.told("base_user_prompt", "user_prompt")
+        systems = () if own is None else (own, own.removeprefix(later_system).strip())
+        texts = flat(
+            s.get("document") or () for s in self.metadata.get("sources") or ()
+        )
+        first = str(texts[0]) if texts else ""
+        return Hints(typed or None, systems, first, is_final or not self.version)
 
-    def later_system(self, head: list[Message], params: Message) -> str:
+    def later_system(self, first: Message, params: Message) -> str:
         """The model's own system prompt, which the host adds after the filters."""
-        chats_own, whole = text_of(head[0]) if head else "", self.own_system
+        chats_own = text_of(first) if first.get("role") in SYSTEM_ROLES else ""
+        whole = self.own_system or ""
         # The chat's own system text ends `whole`, and documents may follow it in the chat.
         at = whole.find(chats_own[:40]) if chats_own else -1
         if at >= 0 and chats_own.startswith(whole[at:]):
             whole = whole[:at]
         return whole.strip() or str(params.get("system") or "")
 
-    def offer(self, body: Message, spec: Message, run: object) -> Message:
-        """The body with a tool, which is registered for the host to run."""
-        entry = {spec["name"]: {"spec": spec, "callable": run}}
-        self.metadata["tools"] = (self.metadata.get("tools") or {}) | entry
-        if spec["name"] in tool_names(body):
-            return body
-        tool = {"type": "function", "function": spec}
-        return body | {"tools": [*(body.get("tools") or []), tool]}
-
     def can_offer(self, body: Message, spec: Message) -> bool:
         """Not if the name is taken, or if the tools are a client's, which would get a call
         that it cannot run."""
         runnable = self.metadata.get("tools") or {}
-        taken = spec["name"] in (*runnable, *tool_names(body))
+        tools = body.get("tools") or []
+        taken = spec["name"] in (*runnable, *map(tool_name, tools))
         ours = dig(runnable.get(spec["name"]), "spec") is spec
         clients = body.get("tools") is not None and not runnable
-        is_free = ours or not (taken or clients)
+        is_free = ours or not (taken or clients or len(tools) == MOST_TOOLS)
         return self.runs_tools and bool(body.get("stream")) and is_free
 
     async def emit(self, event: Message) -> None:
@@ -5301,14 +5127,8 @@ class Caller:
         return getattr(self.request.app.state.config, old_name, None)
 
 
-def tool_names(body: Message) -> list[object]:
-    return [
-        (tool.get("function") or tool).get("name") for tool in body.get("tools") or []
-    ]
-
-
-# ---- host.connections ----------------------------------------------------------------
-# The connection that serves a model, with the headers that the host would send.
+# ---- host.connections: The connection that serves a model, with the headers that the
+# host would send.
 
 
 def tls_setting(caller: Caller) -> Any:
@@ -5377,8 +5197,7 @@ async def connection_of(caller: Caller, model: Model) -> Connection:
     )
 
 
-# ---- host.catalog --------------------------------------------------------------------
-# The host's list of models, and their stored parameters.
+# ---- host.catalog: The host's list of models, and their stored parameters.
 
 
 async def listed(caller: Caller, model_id: str) -> Message:
@@ -5469,9 +5288,8 @@ async def builtin_tool_specs(caller: Caller, model_id: str) -> str:
     )
 
 
-# ---- host.servers --------------------------------------------------------------------
-# Asks Ollama and LM Studio for the window in force, which their model lists leave out.
-
+# ---- host.servers: Asks Ollama and LM Studio for the window in force, which their
+# model lists leave out.
 ASK_SECONDS, LOAD_SECONDS, HEARD_SECONDS = 2.0, 300.0, 60.0
 # Ollama loads the model again if one of these differs from the last request's.
 OLLAMA_LOADING = ("num_ctx", "num_gpu", "num_thread", "num_batch", "use_mmap")
@@ -5587,9 +5405,8 @@ class Servers:
         return served
 
 
-# ---- host.routing --------------------------------------------------------------------
-# Finds the route to `summary_model`, with the parameters that the host would send.
-
+# ---- host.routing: Finds the route to `summary_model`, with the parameters that the
+# host would send.
 # These shape a chat's replies, or would give the summarizer tools or a session.
 CHAT_ONLY = re.compile(
     "system|tools|tool_choice|parallel_tool_calls|functions|response_format|format|stop"
@@ -5723,8 +5540,7 @@ async def route_for(
     return await (pipe_route if is_pipe else connection_route)(caller, model, window)
 
 
-# ---- host.saved ----------------------------------------------------------------------
-# What the host has saved: a chat's branches and this filter's valves.
+# ---- host.saved: What the host has saved: a chat's branches and this filter's valves.
 
 
 def branches_of(saved: dict[str, Message], turns: int) -> Iterable[list[Message]]:
@@ -5806,9 +5622,8 @@ async def saved_valves(caller: Caller, known: Valves) -> Valves:
     return known
 
 
-# ---- host.failures -------------------------------------------------------------------
-# The error that a reply ended in. No hook is told of it, but the host logs and saves it.
-
+# ---- host.failures: The error that a reply ended in. No hook is told of it, but the
+# host logs and saves it.
 WATCHED_LOGGERS = ("open_webui.main", "open_webui.utils.filter")
 # The host's functions that run before a provider is called.
 BEFORE_PROVIDER = ("process_chat_payload", "process_filter_function")
@@ -5869,9 +5684,9 @@ async def saved_error(caller: Caller) -> str:
     return error if isinstance(error, str) else json.dumps(error, ensure_ascii=False)
 
 
-# ---- host.tags -----------------------------------------------------------------------
-# Up to 0.11.4 the host tags uploads after `inlet`, pairing user messages with the saved
-# ones by position. Once a message is dropped or added, each would get another's tags.
+# ---- host.tags: Up to 0.11.4 the host tags uploads after `inlet`, pairing user
+# messages with the saved ones by position. Once a message is dropped or added, each
+# would get another's tags.
 
 
 class Tagged(dict[str, Any]):
@@ -5911,9 +5726,8 @@ def without_answered_images(messages: list[Message]) -> list[Message]:
     return [m for m in messages[:end] if not is_tool_images(m)] + messages[end:]
 
 
-# ---- host.database -------------------------------------------------------------------
-# This filter's tables in the host's database. A failure there means memory alone.
-
+# ---- host.database: This filter's tables in the host's database. A failure there means
+# memory alone.
 DATABASE_SECONDS = 2.0
 
 
@@ -6003,8 +5817,8 @@ class Database(Generic[OwnTable]):
             return None
 
 
-# ---- host.facts ----------------------------------------------------------------------
-# Small facts that all workers must agree on, each for a limited time. No chat text.
+# ---- host.facts: Small facts that all workers must agree on, each for a limited time.
+# No chat text.
 
 
 class Fact(NamedTuple):
@@ -6063,9 +5877,8 @@ class Facts:
         return bool(self.memory.pop(key, None) or stored)
 
 
-# ---- summary.prompt ------------------------------------------------------------------
-# What the summarizer is sent: instructions around a flat, quoted transcript.
-
+# ---- summary.prompt: What the summarizer is sent: instructions around a flat, quoted
+# transcript.
 HEADINGS = {
     "User": "who they are, and what they have said of themselves",
     "Goal": "what they are working towards",
@@ -6119,7 +5932,7 @@ def transcript(turn: Turn, number: int) -> str:
         )
     stopped = not turn.answer or bool(turn.rounds[-1].calls)
     records.append(
-        record("past_reply", "\n".join([turn.gist, NOT_ANSWERED * stopped]).strip())
+        record("past_reply", "\n".join([turn.answer, NOT_ANSWERED * stopped]).strip())
     )
     return BASE64.sub("…", "\n".join(records)) + "\n"
 
@@ -6131,10 +5944,9 @@ def prompt(instructions: str, summary: str, piece: str, words: int) -> tuple[str
     return instructions.strip() or INSTRUCTIONS, user
 
 
-# ---- summary.judge -------------------------------------------------------------------
-# Whether an answer may replace turns. It is judged by what it has, in any language: the
-# form that was asked for, or the words that its material keeps coming back to.
-
+# ---- summary.judge: Whether an answer may replace turns. It is judged by what it has,
+# in any language: the form that was asked for, or the words that its material keeps
+# coming back to.
 GOOD_END = re.compile(
     "stop(?:_sequence)?|end(?:_turn)?|eos(?:_token)?|completed?|normal"
 )
@@ -6238,9 +6050,8 @@ def summary_text(answer: Answer, earlier: str, material: str) -> str:
     return sendable(text)
 
 
-# ---- summary.summarizer --------------------------------------------------------------
-# Folds a transcript into a summary, adapting to what the gateway accepts.
-
+# ---- summary.summarizer: Folds a transcript into a summary, adapting to what the
+# gateway accepts.
 CALL_SECONDS, RETRY_SECONDS = 600.0, 30.0
 MOST_RETRIES, MOST_SHRINKS = 2, 10
 LEAST_PIECE_TOKENS, MOST_PIECE_TOKENS = 1500, 48_000
@@ -6284,14 +6095,14 @@ class Summarizer:
     """`check` raises if no more calls may be made."""
 
     route: Route
-    habits: Habits
+    quirks: GatewayQuirks
     guess: Guess
     valves: Valves
     check: Callable[[], Awaitable[object]] | None = None
 
     @property
     def window(self) -> int:
-        return min(self.habits.window, self.guess.window)
+        return min(self.quirks.window, self.guess.window)
 
     @property
     def cap(self) -> int:
@@ -6345,7 +6156,7 @@ class Summarizer:
 
     def shrink(self, stated: int, tried: int) -> None:
         if stated:
-            self.habits.window = min(self.habits.window, stated)
+            self.quirks.window = min(self.quirks.window, stated)
         self.guess.window = tried * 4 // 5 if stated else tried // 2
 
     def accepted(
@@ -6368,7 +6179,7 @@ class Summarizer:
         seconds = max(CALL_SECONDS, 2 * self.valves.summary_timeout_seconds)
         try:
             async with asyncio.timeout(seconds):
-                answer = await self.route.ask(question, self.habits)
+                answer = await self.route.ask(question, self.quirks)
         except TimeoutError:
             raise Fallback("timeout") from None
         log(
@@ -6382,9 +6193,7 @@ class Summarizer:
         return answer
 
 
-# ---- summary.table -------------------------------------------------------------------
-# The summary table, format 1.
-
+# ---- summary.table: The summary table, format 1.
 TABLE_FORMAT = 1
 ROWS_PER_CHAT = 8
 LEASE = "lease"  # in place of a prefix: a worker is summarizing this chat
@@ -6486,8 +6295,7 @@ class SummaryTable(Table):
         self.delete(self.is_orphan())
 
 
-# ---- summary.store -------------------------------------------------------------------
-# Summaries in bounded memory and, for saved chats, in the table.
+# ---- summary.store: Summaries in bounded memory and, for saved chats, in the table.
 
 
 class Store:
@@ -6552,9 +6360,7 @@ class Store:
             await self.in_table(scope, lambda table: table.release(scope, self.holder))
 
 
-# ---- summary.plan --------------------------------------------------------------------
-# Which summary a request carries, and when a new one is due.
-
+# ---- summary.plan: Which summary a request carries, and when a new one is due.
 NO_SUMMARY = Summary()
 
 
@@ -6597,11 +6403,10 @@ class Plan:
         )
 
     def trigger(self, summary: Summary) -> str:
-        valves, uncovered = self.settings.valves, self.turns - summary.turns
-        if uncovered > valves.compress_trigger_turns:
-            return "compress_trigger_turns"
-        if uncovered > valves.max_recent_turns:
-            return "max_recent_turns"
+        uncovered = self.chat.finished[summary.turns :]
+        for name in ("compress_trigger_turns", "max_recent_turns"):
+            if count_acts(name, uncovered, self.settings.valves):
+                return name
         history = [{"content": summary.text}, *self.prose(summary.turns)]
         if not CL100K.within(history, self.budget):
             return "token_budget"
@@ -6641,9 +6446,8 @@ class Plan:
         return Decision(summary, trigger, self.due(summary, trigger))
 
 
-# ---- summary.backlog -----------------------------------------------------------------
-# The transcript between a summary and its target, written only as it is needed.
-
+# ---- summary.backlog: The transcript between a summary and its target, written only as
+# it is needed.
 OVERLAP_CHARACTERS = 1000
 
 
@@ -6683,9 +6487,8 @@ class Backlog:
         return self.summary
 
 
-# ---- summary.jobs --------------------------------------------------------------------
-# The jobs that make summaries: one at a time for a branch, a few calls at once.
-
+# ---- summary.jobs: The jobs that make summaries: one at a time for a branch, a few
+# calls at once.
 MOST_CALLS, MOST_JOBS = 4, 128
 COOL_DOWN_SECONDS, MOST_COOL_DOWN_SECONDS = 60.0, 1800.0
 
@@ -6719,7 +6522,7 @@ class Jobs:
         self.store = store
         self.running: dict[tuple[Scope, str], Job] = {}
         self.calls = asyncio.Semaphore(MOST_CALLS)
-        self.habits: Recent[object, Habits] = Recent(64)
+        self.quirks: Recent[object, GatewayQuirks] = Recent(64)
         # Also by valves, so that correcting one ends the cool-down.
         self.setbacks: Recent[object, Recent[str, Setback]] = Recent(1024)
 
@@ -6779,8 +6582,8 @@ class Jobs:
         scope, plan, route = order.scope, order.plan, await order.route()
         # Learned anew each hour, so that a passing limit does not shrink pieces for good.
         key = route.identity, time.time() // 3600
-        habits = self.habits[key] = self.habits.get(key) or Habits(route.window)
-        summarizer = Summarizer(route, habits, guess, plan.settings.valves, order.check)
+        quirks = self.quirks[key] = self.quirks.get(key) or GatewayQuirks(route.window)
+        summarizer = Summarizer(route, quirks, guess, plan.settings.valves, order.check)
         async with self.store.lease(scope):
             await self.store.load(scope)
             known = self.store.on_branch(scope, plan.prefixes)
@@ -6802,9 +6605,8 @@ class Jobs:
                 log("compress", turns=target)
 
 
-# ---- summary.forecast ----------------------------------------------------------------
-# What the next request may look like, so that its summary can be made before it comes.
-
+# ---- summary.forecast: What the next request may look like, so that its summary can be
+# made before it comes.
 LATELY = 10  # turns
 PADDING = " and" * 100
 
@@ -6826,13 +6628,12 @@ def next_plans(chat: Chat, answer: str | None, settings: Settings) -> list[Plan]
     and a low one, and a summary covers that turn only if nothing else will do. An answer
     that was not told is taken to be like the one before."""
     *earlier, last = chat.turns
-    typed, coming = settings.typed, next_turn(chat, settings)
-    question = with_text(last.question, typed) if typed else last.question
+    coming = next_turn(chat, settings)
 
     def ended(text: str) -> Chat:
         end: Message = {"role": "assistant", "content": text}
-        answered = Turn(question, [*last.replies, end], last.status_lines)
-        return Chat(chat.head, [*earlier, answered, coming])
+        answered = Turn(last.question, [*last.replies, end], last.status_lines)
+        return replace(chat, turns=[*earlier, answered, coming])
 
     likely = (earlier[-1].answer if earlier else "") if answer is None else answer
     high, low = ended(likely + PADDING), ended(likely)
@@ -6840,13 +6641,12 @@ def next_plans(chat: Chat, answer: str | None, settings: Settings) -> list[Plan]
     return [*plans, Plan(low, settings)] if answer else plans
 
 
-# ---- summary.supply ------------------------------------------------------------------
-# Summaries as one reply sees them. It waits only for one that is missing.
-
+# ---- summary.supply: Summaries as one reply sees them. It waits only for one that is
+# missing.
 QUIET_SECONDS = 2.0
 
 
-class Supply:
+class SummarySource:
     """`ban` tells why no call may be made, by the valves as they are then."""
 
     def __init__(
@@ -6886,10 +6686,9 @@ class Supply:
             lambda: plan.decide(self.store.on_branch(self.scope, plan.prefixes))
         )
 
-    def reach(self, plan: Plan) -> int:
-        """How many turns the longest summary that exists covers."""
-        known = self.store.on_branch(self.scope, plan.prefixes)
-        return max((s.turns for s in known if not s.progress), default=0)
+    def newest(self, chat: Chat) -> Summary:
+        known = self.store.on_branch(self.scope, chat.prefixes)
+        return [Summary(), *(summary for summary in known if not summary.progress)][-1]
 
     async def check(self) -> None:
         deleted = self.was_saved and await self.store.has_chat(self.scope) is False
@@ -6940,9 +6739,8 @@ class Supply:
         return decision
 
 
-# ---- summary.showing -----------------------------------------------------------------
-# With `show_summary`, a summary is saved under the first reply of each branch that uses it.
-
+# ---- summary.showing: With `show_summary`, a summary is saved under the first reply of
+# each branch that uses it.
 SHOWN_SECONDS = 90 * 86_400.0
 MARKUP = re.compile(r"[&<>\]\\`*_~$|#{@]|:(?=\S)|(?<=www)\.")
 # A backslash cannot escape these: together they open a formula.
@@ -6975,9 +6773,7 @@ async def show_summary(
     await caller.emit({"type": "source", "data": data})
 
 
-# ---- reply.worker --------------------------------------------------------------------
-# What the replies of one process share.
-
+# ---- reply.worker: What the replies of one process share.
 SWEEP_SECONDS = 600.0
 
 
@@ -7007,7 +6803,7 @@ class Worker:
             self.spawn(lambda: save_migrated_valves(caller))
             sweep = sweep_while_loaded(weakref.ref(self))
             # Its log lines are not about the chat that happened to start it.
-            self.sweeper = asyncio.create_task(sweep, context=Context())
+            self.sweeper = asyncio.create_task(sweep, context=contextvars.Context())
 
 
 async def sweep_while_loaded(loaded: Callable[[], Worker | None]) -> None:
@@ -7019,43 +6815,28 @@ async def sweep_while_loaded(loaded: Callable[[], Worker | None]) -> None:
         await asyncio.sleep(SWEEP_SECONDS)
 
 
-# ---- reply.lessons -------------------------------------------------------------------
-# Windows that a refused request has proved.
-
+# ---- reply.lessons: Windows that a refused request has proved.
 LESSON_SECONDS = 86_400.0
 MOST_MISCOUNT = 1.5  # how many tokens a provider may count for each of ours
 
 
 class Lesson(NamedTuple):
-    window: Window
-    helps: bool  # whether the same request would fit it at the next try
-
-
-class LessonKeys(NamedTuple):
-    of_model: str  # for a limit that the provider stated
-    of_user: str  # for one that this user could have made up
-    of_chat: str  # for a guess
+    retry: Selection  # what the next try would send, in the window that was learned
+    helps: bool
 
 
 def lesson_keys(
-    caller: Caller, model: Model, reported: Window, chat: Chat | None
+    caller: Caller, model: Model, reported: Window, opening: str
 ) -> LessonKeys:
     """They hold the window that a lesson corrects, so it is void once that has changed.
     A direct connection's model is its user's alone, and temporary chats share an id."""
     base, user = str(model.entry.get("id") or model.ids[:1]), caller.user_id
     owner = user if caller.metadata.get("direct") else ""
-    opening = chat.turns[0].words[-200:] if chat else ""
     scopes = ((owner,), (user,), (user, caller.chat_id, opening))
     return LessonKeys(*(digest("window", base, str(reported), *s) for s in scopes))
 
 
-async def lowered_by_lessons(window: Window, keys: LessonKeys, facts: Facts) -> Window:
-    lessons = zip(await facts.get(*keys), (LEARNED, LEARNED, GUESSED))
-    taught = [Window(int(tokens), source) for tokens, source in lessons if tokens]
-    return min([window, *taught], key=lambda each: each.tokens)
-
-
-def lesson_of(error: str, sent: list[Message], settings: Settings) -> Window | None:
+def proved_window(error: str, sent: list[Message], settings: Settings) -> Window | None:
     """What a provider's error proves of the window, given the request that it refused."""
     model, window = settings.model, settings.window
     if not (excess := excess_in(error, model.reply_cap)):
@@ -7086,22 +6867,35 @@ def lesson_of(error: str, sent: list[Message], settings: Settings) -> Window | N
     )
 
 
-async def learn(
-    lesson: Window, keys: LessonKeys, is_trusted: bool, facts: Facts
-) -> None:
-    stated = keys.of_model if is_trusted else keys.of_user
-    key = stated if lesson.source == LEARNED else keys.of_chat
-    await facts.set(key, str(lesson.tokens), LESSON_SECONDS)
-    log("window_learned", logging.WARNING, **lesson._asdict())
+def lesson_of(
+    error: str,
+    sent: list[Message],
+    settings: Settings,
+    retry: Callable[[Settings], View],
+) -> Lesson | None:
+    if not (window := proved_window(error, sent, settings)):
+        return None
+    view = retry(replace(settings, window=window))
+    differs = everything(view) != sent or settings.shared_reply_cap > 0
+    return Lesson(view.chosen, differs and not view.chosen.is_too_large)
 
 
-# ---- reply.agent ---------------------------------------------------------------------
-# `mode=agent`: the session of a runtime that keeps its own history.
-#
-# A session is stored under the place in the chat that it has reached, with a ticket to go
+async def learn(lesson: Lesson, is_logged: bool, caller: Caller, facts: Facts) -> bool:
+    """A guess is kept only where someone is told of it, and if it would help."""
+    window, keys = lesson.retry.settings.window, lesson.retry.settings.lessons
+    key = keys.of_model if is_logged or caller.is_admin else keys.of_user
+    if window.source == GUESSED:
+        key = keys.of_chat if lesson.helps and caller.chat_id else ""
+    if key:
+        await facts.set(key, str(window.tokens), LESSON_SECONDS)
+        log("window_learned", logging.WARNING, **window._asdict())
+    return bool(key)
+
+
+# ---- reply.agent: `mode=agent`: the session of a runtime that keeps its own history. A
+# session is stored under the place in the chat that it has reached, with a ticket to go
 # on from there. Only one request can take the ticket, so an edit, a regeneration or
 # another branch has to begin a new session.
-
 # A runtime may drop a session overnight, and would then get one message with no history.
 PAUSE_SECONDS, TICKET_SECONDS = 6 * 3600.0, 7 * 86_400.0
 # What stands for a session's answer until `outlet` tells it, which may be never.
@@ -7147,14 +6941,11 @@ async def session_at(place: str, facts: Facts) -> Session | None:
     return Session(*json.loads(stored)) if stored else None
 
 
-def running_words(chat: Chat, settings: Settings, caller: Caller) -> str:
-    """The question as the next request will show it, without the host's documents."""
-    if chat.running is not chat.turns[-1]:
-        return chat.running.words
+def running_words(chat: Chat, caller: Caller) -> str:
+    """The question as the next request will show it."""
     typed = dig(caller.metadata, "user_message.content")
-    if isinstance(typed, str):
-        return typed
-    return typed_question(View.of(chat, Memory(), ""), settings)
+    is_told = isinstance(typed, str) and chat.running is chat.turns[-1]
+    return str(typed) if is_told else chat.running.words
 
 
 def places_of(chat: Chat, settings: Settings, caller: Caller) -> tuple[str, str]:
@@ -7168,7 +6959,7 @@ def places_of(chat: Chat, settings: Settings, caller: Caller) -> tuple[str, str]
     # A reply's id is of use only if the next request names it as its parent.
     asked = caller.metadata.get("user_message") or {}
     own_id, parent_id = caller.message_id if asked else "", asked.get("parentId") or ""
-    words = running_words(chat, settings, caller)
+    words = running_words(chat, caller)
     here = place(chat.prefixes[-1], chat.running, words, own_id)
     if not chat.finished:
         return "", here
@@ -7198,9 +6989,8 @@ async def session_for(
     return session
 
 
-# ---- reply.setup ---------------------------------------------------------------------
-# Works out a reply's Settings from the valves, the model and the caller.
-
+# ---- reply.setup: Works out a reply's Settings from the valves, the model and the
+# caller.
 BULKY_FIELDS = ("messages", "tools", "files", "metadata")
 MOST_CHARACTERS, MOST_MESSAGES = 100_000_000, 100_000
 
@@ -7228,30 +7018,31 @@ async def problems_of(site: Valves, model: Model, caller: Caller) -> list[str]:
 
 
 async def window_for(
-    site: Valves, model: Model, caller: Caller, worker: Worker, chat: Chat | None
-) -> tuple[Window, Window]:
-    """The window in force, and the one that it was before any lesson. With no `chat`, no
-    request to the model follows."""
-    served = await worker.servers.served(caller, model, may_load=bool(chat))
+    site: Valves,
+    model: Model,
+    caller: Caller,
+    worker: Worker,
+    opening: str,
+    is_used: bool,
+) -> tuple[Window, LessonKeys]:
+    """`opening` tells conversations apart. `is_used` says that a request follows."""
+    served = await worker.servers.served(caller, model, may_load=is_used)
     reported = window_of(model, checked(site)[0], served, caller.patterns)
-    keys = lesson_keys(caller, model, reported, chat)
-    return await lowered_by_lessons(reported, keys, worker.facts), reported
+    keys = lesson_keys(caller, model, reported, opening)
+    lessons = zip(await worker.facts.get(*keys), (LEARNED, LEARNED, GUESSED))
+    taught = [Window(int(tokens), source) for tokens, source in lessons if tokens]
+    return min([reported, *taught], key=lambda window: window.tokens), keys
 
 
 async def settings_for(
-    site: Valves,
-    model: Model,
-    chat: Chat,
-    body: Message,
-    caller: Caller,
-    worker: Worker,
-    final: bool,
+    site: Valves, body: Message, caller: Caller, worker: Worker, final: bool
 ) -> Settings:
+    model, messages = await model_of(caller, caller.model, body), body["messages"]
     valves, _ = valves_of(site, model, caller)
-    window, reported = await window_for(
-        site, model, caller, worker, None if valves.mode == "off" else chat
+    opening = next((text_of(m)[-200:] for m in messages if m.get("role") == "user"), "")
+    window, lessons = await window_for(
+        site, model, caller, worker, opening, valves.mode != "off"
     )
-    messages = body["messages"]
     characters = await asyncio.to_thread(sum, map(len, map(text_of, messages)))
     oversize = characters > MOST_CHARACTERS or len(messages) > MOST_MESSAGES
     if oversize:
@@ -7268,7 +7059,7 @@ async def settings_for(
         valves,
         model,
         window,
-        reported,
+        lessons,
         is_final=final,
         has_tools=has_tools,
         # Bedrock refuses calls in the history of a request that has no tools.
@@ -7277,30 +7068,86 @@ async def settings_for(
         has_documents=caller.has_documents(body),
         is_oversize=oversize,
         restores_cap=() < caller.version <= (0, 11, 0) and bool(model.address),
-        later_system=caller.later_system(chat.head, model.params),
+        later_system=caller.later_system(messages[0], model.params),
         headroom=headroom if caller.version and not final else 0,
-        typed=caller.typed,
-        own_system=caller.own_system,
+        forced_tool=str(dig(body, "tool_choice.function.name")),
         parameters=str({k: v for k, v in body.items() if k not in BULKY_FIELDS}),
     )
 
 
-# ---- reply.status --------------------------------------------------------------------
-# The status line: what happened, in a user's words, with the news first.
+# ---- reply.tally: What a request has lost, for the log and the status line. No logic
+# reads it.
 
+
+class Tally(NamedTuple):
+    chosen: Selection
+    before: int  # tokens, tools included
+    after: int
+    results: int  # of finished turns
+    images: int
+    pastes: int  # the user's earlier messages that are shortened
+    tools: set[str]
+    fallback: Fallback | None
+
+
+def tally_of(view: View, trigger: str, fallback: Fallback | None) -> Tally:
+    chosen, chat = view.chosen, view.chosen.chat
+    added = [{"content": chat.context.text}, {"content": chat.thread}]
+    before, after = CL100K.rough([*chat.messages, *added]), CL100K.rough(view.messages)
+    log_request(view, trigger, before, after)
+    shown = flat(turn.calls for turn in chat.finished[chosen.start :])
+    asked = [*(turn.question for turn in chat.finished), *chat.running.messages]
+    images = len(flat(map(media_of, asked))) - len(flat(map(media_of, view.messages)))
+    return Tally(
+        chosen,
+        before + CL100K.rough([as_message(chat.tools)]),
+        after + CL100K.rough([as_message(chosen.tools)]),
+        sum(not chosen.keeps(call) for call in shown),
+        max(0, images),
+        view.history.shortened,
+        set(map(tool_name, chat.tools)) - set(map(tool_name, chosen.tools)),
+        fallback,
+    )
+
+
+def log_request(view: View, trigger: str, before: int, after: int) -> None:
+    def results(messages: list[Message]) -> int:
+        return [message.get("role") for message in messages].count("tool")
+
+    chosen, valves = view.chosen, view.chosen.settings.valves
+    turns, window = len(chosen.chat.finished), chosen.settings.window._asdict()
+    log(
+        "trigger",
+        turns=turns,
+        summarized=chosen.summary.turns,
+        reason=trigger or "none",
+    )
+    count = (
+        valves.compress_trigger_turns
+        if valves.summary_model
+        else valves.max_recent_turns
+    )
+    if turns - chosen.start > count and not trigger:
+        log("cache_skip", reason="too_small", detail=REASONS["too_small"])
+    log(
+        "tool_strip",
+        before_tokens=f"~{before}",
+        after_tokens=f"~{after}",
+        deleted_tool_msgs=max(
+            0, results(chosen.chat.messages) - results(view.messages)
+        ),
+        left_out_turns=chosen.left_out_turns,
+    )
+    if chosen.is_too_large:
+        log("too_large", logging.WARNING, **window)
+    elif chosen.is_cut:
+        log("fit", **window)
+
+
+# ---- reply.status: The status line: what happened, in a user's words, with the news
+# first.
 NOTABLE_TOKENS = 1000
 MOST_EVENTS = 3  # each makes the host rewrite the whole chat
-PART_SHOWN = "only part of the attached text shown"
-TOO_LARGE = "Too large for the {}: shorten your message, files, system prompt or tools."
-
-
-class Report(NamedTuple):
-    """Of one request. The sizes are tokens, tools included."""
-
-    view: View
-    before: int
-    after: int
-    fallback: Fallback | None
 
 
 def status_event(text: str, done: bool = True) -> Message:
@@ -7313,25 +7160,48 @@ def window_words(window: Window, is_admin: bool) -> str:
     return f"{words} (set context_window)" if is_unset else words
 
 
-def losses(report: Report) -> dict[str, str]:
+def too_large_line(chosen: Selection, is_admin: bool) -> str:
+    """Its advice is about the largest of the parts that are never cut."""
+    chat, settings = chosen.chat, chosen.settings
+    sizes = {
+        "shorten your message": len(chat.asked),
+        "remove a file": sum(len(source.body) for source in chat.documents),
+        "shorten the system prompt": len(
+            "".join(map(text_of, chat.head)) + settings.later_system
+        ),
+    }
+    if settings.window.cuts_documents:
+        del sizes["remove a file"]
+    advice = max(sizes, key=sizes.__getitem__)
+    return f"Too large for the {window_words(settings.window, is_admin)}: {advice}."
+
+
+def losses(tally: Tally) -> dict[str, str]:
     """By kind, the gravest first."""
-    turns, events = report.view.left_out_turns, Counter(report.view.events)
-    percent, texts = events[Event.DOCUMENT_PERCENT_SHOWN], events[Event.TEXTS_SHORTENED]
-    images = events[Event.IMAGES_LEFT_OUT] + events[Event.OLD_IMAGES_LEFT_OUT]
-    in_loop, pastes = (
-        events[Event.LOOP_RESULTS_LEFT_OUT],
-        events[Event.MESSAGES_SHORTENED],
+    chosen, percent = tally.chosen, percent_shown(tally.chosen)
+    turns, texts, in_loop = (
+        chosen.left_out_turns,
+        chosen.shortened_texts,
+        len(chosen.cut_calls),
     )
-    is_notable = in_loop or report.before - report.after >= NOTABLE_TOKENS
-    results = in_loop + events[Event.OLD_RESULTS_LEFT_OUT] if is_notable else 0
-    results_kind = "loop" if in_loop else "results"
+    is_notable = in_loop or tally.before - tally.after >= NOTABLE_TOKENS
+    results, tools = in_loop + tally.results if is_notable else 0, len(tally.tools)
     found = [
         ("turns", turns, f"{counted(turns, 'earlier turn')} left out"),
-        ("document", percent, f"{PART_SHOWN}, about {percent}%"),
-        ("pastes", pastes, f"{pastes} of your earlier messages shortened"),
+        (
+            "document",
+            percent,
+            f"only part of the attached text shown, about {percent}%",
+        ),
+        ("tools", tools, f"{tools} of {len(chosen.chat.tools)} tools left out"),
+        ("pastes", tally.pastes, f"{tally.pastes} of your earlier messages shortened"),
         ("texts", texts, f"{counted(texts, 'long text')} shortened"),
-        ("images", images, f"{counted(images, 'image')} left out"),
-        (results_kind, results, f"{counted(results, 'older tool result')} left out"),
+        ("images", tally.images, f"{counted(tally.images, 'image')} left out"),
+        (
+            "loop" if in_loop else "results",
+            results,
+            f"{counted(results, 'older tool result')} left out",
+        ),
     ]
     return {kind: words for kind, number, words in found if number}
 
@@ -7345,44 +7215,39 @@ def fallback_words(why: Fallback, is_admin: bool) -> str:
     return f"no new summary: {why if is_plain else 'the summarizer is not available'}"
 
 
-def news_of(report: Report, settings: Settings, is_admin: bool) -> dict[str, str]:
+def news_of(tally: Tally, is_admin: bool) -> dict[str, str]:
     """By kind. Empty if nothing is worth telling."""
-    view, why = report.view, report.fallback
-    lost, news = losses(report), {}
-    was_cut = Event.CUT_TO_FIT in view.events or "document" in lost
-    if lost or was_cut:
+    chosen, settings, why = tally.chosen, tally.chosen.settings, tally.fallback
+    lost, news = losses(tally), {}
+    if lost or chosen.is_cut:
         words = ", ".join(lost.values()) or "older parts shortened"
-        if was_cut:
+        if chosen.is_cut:
             words += f" to fit the {window_words(settings.window, is_admin)}"
-        if settings.has_recall_tool:
+        if settings.has_recall_tool and lost.keys() != {"tools"}:
             words += "; the model can look up the rest"
-        news[" ".join([*lost, "cut" if was_cut else ""])] = words
+        news[" ".join([*lost, "cut" if chosen.is_cut else ""])] = words
     is_in_warning = is_admin and why and why.reason in ("bad_valves", "model_unknown")
     if why and not why.is_wanted and not is_in_warning:
         news["fallback"] = fallback_words(why, is_admin)
     if settings.is_oversize:
         news["oversize"] = "past the size limit, so nothing is summarized or searched"
-    if view.summary.text:
-        news["summary"] = f"{counted(view.summary.turns, 'turn')} summarized"
+    if chosen.summary.text:
+        news["summary"] = f"{counted(chosen.summary.turns, 'turn')} summarized"
     return news
 
 
-def lesson_line(lesson: Lesson, settings: Settings, is_admin: bool) -> str:
-    window = lesson.window
+def lesson_line(lesson: Lesson, is_admin: bool) -> str:
+    settings = lesson.retry.settings
+    window, size = settings.window, f"{short(settings.window.tokens)} tokens"
     if not lesson.helps:
-        return TOO_LARGE.format(window_words(window, is_admin))
-    size = f"{short(window.tokens)} tokens"
+        return too_large_line(lesson.retry, is_admin)
     if window.source == GUESSED:
         return f"Try again: as a guess, this chat will now be fitted to {size}."
-    line = f"Try again: this model takes only {size}."
     rule = rules_for(settings.valves, settings.model.names).get("context_window")
     where = f"above line {rule.line} of" if rule else "to"
     lasting = f'"{settings.model.ids[0]}: context_window={window.tokens}"'
-    return (
-        f"{line} To keep this, add {lasting} {where} Model Settings."
-        if is_admin
-        else line
-    )
+    advice = f" To keep this, add {lasting} {where} Model Settings." if is_admin else ""
+    return f"Try again: this model takes only {size}.{advice}"
 
 
 class Status:
@@ -7407,17 +7272,19 @@ class Status:
         if self.settings.valves.show_status and not self.events:
             await self.say("Summarizing earlier turns…", done=False)
 
-    async def update(self, report: Report | None) -> None:
+    async def update(self, tally: Tally | None) -> None:
         """None is for a request that went out as it came."""
         is_admin, figures = self.caller.is_admin, []
         news: dict[str, str] = {}
-        if report and Event.TOO_LARGE in report.view.events:
-            window = window_words(self.settings.window, is_admin)
-            news = {"too large": TOO_LARGE.format(window)}
-        elif report and self.settings.valves.show_status:
-            news = news_of(report, self.settings, is_admin)
-            before, after = short(report.before), short(report.after)
-            if news and report.after < report.before and before != after:
+        if tally and tally.chosen.is_too_large:
+            news = {"too large": too_large_line(tally.chosen, is_admin)}
+        elif tally and self.settings.valves.show_status:
+            news, before, after = (
+                news_of(tally, is_admin),
+                short(tally.before),
+                short(tally.after),
+            )
+            if news and tally.after < 0.95 * tally.before and before != after:
                 figures = [f"{before} → {after} tokens"]
         self.latest = " · ".join([*self.warning, *news.values(), *figures])
         is_new = not self.events or not self.kinds.issuperset(news)
@@ -7429,20 +7296,79 @@ class Status:
 
     async def close(self, lesson: Lesson | None = None) -> None:
         if lesson:
-            self.latest = lesson_line(lesson, self.settings, self.caller.is_admin)
+            self.latest = lesson_line(lesson, self.caller.is_admin)
         elif self.is_waiting:
             self.latest = "Stopped while summarizing earlier turns"
         if self.latest not in ("", self.shown):
             await self.say(self.latest)
 
 
-# ---- reply.progress ------------------------------------------------------------------
-# A reply's rounds. The host builds each later request on what the first one returned,
-# so the chat as it came has to be put together again.
-
-REWRITES = (Event.CUT_TO_FIT, Event.LOOP_RESULTS_LEFT_OUT, Event.IMAGES_LEFT_OUT)
+# ---- reply.progress: A reply's rounds. The host builds each later request on what the
+# first one returned, so the chat as it came has to be put together again.
 # Where each request's calls ended: how many there were, and the id of the last.
 CallEnds = frozenset[tuple[int, object]]
+
+
+class Parts(NamedTuple):
+    """A request around its running message, which `middle` begins with."""
+
+    system: list[Message]
+    before: list[Message]
+    middle: list[Message]
+    tools: list[Message]
+
+    @classmethod
+    def of(cls, body: Message, like: "Parts | None" = None) -> "Parts":
+        """The running message is the last question, or is where it is in `like`."""
+        system = [dict(m) for m in body["messages"] if m.get("role") in SYSTEM_ROLES]
+        rest = [m for m in body["messages"] if m.get("role") not in SYSTEM_ROLES]
+        asked = [n for n, message in enumerate(rest) if is_question(message)]
+        number = sum(map(is_question, like.before)) if like else len(asked) - 1
+        at = asked[number] if 0 <= number < len(asked) else len(rest)
+        middle = list(map(dict, rest[at:]))  # the host edits messages in place
+        return cls(system, rest[:at], middle, list(body.get("tools") or []))
+
+
+def undone(came: Message, sent: Message, first: Message) -> Message:
+    """A message without the changes of this filter, and with those of any other."""
+    text, ours, original = map(text_of, (came, sent, first))
+    if came == sent or not isinstance(came.get("content"), str):
+        return first
+    return (
+        came
+        if original in text
+        else came | {"content": text.replace(ours, original, 1)}
+    )
+
+
+def restored(came: Parts, sent: Parts, first: Parts, reading: Reading) -> Chat:
+    """After a tool whose results can be cited, the host resets the system text and the
+    running message, and adds its context again with an empty tag for each page."""
+    (question, *loop), own = came.middle, len(sent.middle) - 1
+    if loop[:own] == sent.middle[1:]:
+        loop = first.middle[1:] + loop[own:]
+    tools = first.tools if came.tools == sent.tools else came.tools
+    now = read([*came.system, question], [], reading).context
+    if citations := tuple(source for source in now.sources if not source.body):
+        old = read([*first.system, first.middle[0]], [], reading).context
+        documents = tuple(source for source in old.sources if source.body)
+        context = (old if documents else now)._replace(sources=documents + citations)
+        chat = read(
+            [*came.system, *first.before, first.middle[0], *loop], tools, reading
+        )
+        return replace(chat, context=context)
+    system = (
+        first.system
+        if first.system[:1] != sent.system[:1] and not came.system
+        else came.system
+    )
+    if came.system and first.system:
+        system = [
+            undone(came.system[0], (sent.system or [{}])[0], first.system[0]),
+            *came.system[1:],
+        ]
+    question = undone(question, sent.middle[0], first.middle[0])
+    return read([*system, *first.before, question, *loop], tools, reading)
 
 
 @dataclass(frozen=True)
@@ -7450,69 +7376,68 @@ class Progress:
     """What the requests so far have left."""
 
     chat: Chat
-    base: Chat | None = None  # what the host builds on
-    finished: int = 0  # how many turns of `chat` the history in `base` stands for
+    first: Parts  # the request that the host builds on, as it came
+    sent: Parts | None = None  # and as it was sent
     ends: CallEnds = frozenset()
     summary: Summary = NO_SUMMARY
     view: View | None = None
     rewritten: bool = False  # whether a round has been answered after another history
 
-    def followed_by(self, came: Chat) -> "Progress":
-        base = self.base
-        # After an approval the host loads the history again, and its compaction cuts it.
-        has_no_history = (
-            base and not base.finished and len(came.turns) >= len(base.turns)
-        )
-        if base and (has_no_history or continues(came, base)):
-            turns = self.chat.turns[: self.finished] + came.turns[len(base.finished) :]
-            progress = replace(self, chat=Chat(came.head, turns))
+    @classmethod
+    def of(cls, body: Message, reading: Reading) -> "Progress":
+        first = Parts.of(body)
+        return cls(read(body["messages"], first.tools, reading), first)
+
+    def followed_by(self, body: Message, reading: Reading) -> "Progress":
+        """After an approval the host loads the history again, and its compaction cuts it."""
+        came, earlier = Parts.of(body, self.sent), self.chat.turns
+        if (
+            self.sent
+            and came.middle
+            and self.sent.middle
+            and same_start(came.before, self.sent.before)
+        ):
+            chat, progress = restored(came, self.sent, self.first, reading), self
+            known = min(len(earlier), len(chat.turns)) - 1  # these have been read
+            chat = replace(chat, turns=earlier[:known] + chat.turns[known:])
         else:
-            summary = self.summary if continues(came, self.chat) else NO_SUMMARY
-            progress = replace(self, chat=came, base=None, summary=summary)
-        return replace(
-            progress, chat=with_rounds_apart(progress.chat, self.chat, self.ends)
-        )
+            fresh = Progress.of(body, reading)
+            chat, progress = fresh.chat, replace(self, first=fresh.first, sent=None)
+            if not same_start(fresh.first.before, self.first.before):
+                progress = replace(progress, summary=NO_SUMMARY)
+        return replace(progress, chat=with_rounds_apart(chat, self.chat, self.ends))
 
     def sending(self, view: View, summary: Summary) -> "Progress":
         if self.view:
-            is_changed = self.view.past != view.past
-        else:
-            # The summary may be newer than the rounds that came with the request.
-            is_changed = bool(view.rounds and summary.turns)
-        is_cut = any(event in view.events for event in REWRITES)
-        rewritten = self.rewritten or is_changed or is_cut
-        ends = self.ends
+            before = self.view.messages[len(self.view.head) :]
+            is_changed = view.messages[len(view.head) :][: len(before)] != before
+        else:  # the summary may be newer than the rounds that came with the request
+            is_changed = bool(
+                summary.turns or view.chosen.is_cut or view.chosen.cut_calls
+            )
+        rewritten, ends = (
+            self.rewritten or (is_changed and bool(view.chosen.rounds)),
+            self.ends,
+        )
         if calls := flat(round_.calls for round_ in self.chat.turns[-1].rounds):
             ends |= {(len(calls), (calls[-1].sent or {}).get("id"))}
         return replace(self, ends=ends, summary=summary, view=view, rewritten=rewritten)
 
-    def having_sent(
-        self, messages: list[Message], lines: re.Pattern[str]
-    ) -> "Progress":
-        if self.base:
-            return self
-        return replace(
-            self, base=parse(messages, lines), finished=len(self.chat.finished)
-        )
 
-
-def continues(later: Chat, earlier: Chat) -> bool:
-    opening = text_of(earlier.turns[0].question)
-    has_opening = text_of(later.turns[0].question) == opening
-    return has_opening and len(later.turns) >= len(earlier.turns)
+def same_start(later: list[Message], earlier: list[Message]) -> bool:
+    return list(map(text_of, later[:1])) == list(map(text_of, earlier[:1]))
 
 
 def with_rounds_apart(chat: Chat, before: Chat, ends: CallEnds) -> Chat:
-    earlier, last = chat.turns[:-1], chat.turns[-1].after(before.turns[-1])
+    last = chat.turns[-1].after(before.turns[-1])
     rounds = list(split(last.rounds, ends))
-    if len(rounds) == len(last.rounds):
-        return Chat(chat.head, [*earlier, last])
-    replies = flat(round_.messages for round_ in rounds)
-    return Chat(chat.head, [*earlier, Turn(last.question, replies, last.status_lines)])
+    if len(rounds) != len(last.rounds):
+        last = replace(last, replies=flat(r.messages for r in rounds), known=None)
+    return replace(chat, turns=[*chat.turns[:-1], last])
 
 
-# ---- reply.access --------------------------------------------------------------------
-# How a reply's summaries reach their model, and whether they still may.
+# ---- reply.access: How a reply's summaries reach their model, and whether they still
+# may.
 
 
 @dataclass(frozen=True)
@@ -7534,76 +7459,60 @@ class Access:
             return Skip("bad_valves", cause=problems[0])
         if any(map(globs(valves.no_summary_models).match, model.names)):
             return Skip("no_summary_models")
-        is_same = valves.summary_model == self.settings.valves.summary_model
-        return None if is_same and valves.mode != "off" else Skip("withdrawn")
+        is_unchanged = valves.summary_model == self.settings.valves.summary_model
+        return None if is_unchanged and valves.mode != "off" else Skip("withdrawn")
 
 
-# ---- reply.reply ---------------------------------------------------------------------
-# One reply, from its first request to the summary that is made after it ends.
-
-
-def tools_of(body: Message) -> str:
-    return json.dumps(body["tools"]) if body.get("tools") else ""
+# ---- reply.reply: One reply, from its first request to the summary that is made after
+# it ends.
 
 
 def would_overflow(body: Message, settings: Settings) -> bool:
-    added = [{"content": tools_of(body)}, {"content": settings.later_system}]
-    limit = comfortable(settings) - settings.headroom
-    fits = settings.ruler.within(body["messages"] + added, limit)
-    return not fits or bool(excess_images(body["messages"], settings))
+    messages = as_counted(body["messages"], body.get("tools") or [], settings)
+    has_excess = excess_images(flat(map(media_of, messages)), settings)
+    return bool(has_excess) or not settings.ruler.within(
+        messages, comfortable(settings)
+    )
 
 
 class Reply:
+    progress: Progress
+
     def __init__(
-        self,
-        settings: Settings,
-        caller: Caller,
-        worker: Worker,
-        status: Status,
-        progress: Progress,
+        self, settings: Settings, caller: Caller, worker: Worker, status: Status
     ) -> None:
         self.settings, self.caller, self.worker = settings, caller, worker
-        self.status, self.progress = status, progress
+        hints = caller.hints(settings.later_system, settings.is_final)
+        self.reading = Reading(settings.valves.status_pattern, hints)
         access = Access(settings, caller, worker)
-        self.supply = Supply(worker.jobs, caller, access.route, access.ban)
-        self.recall = Recall(settings)
+        self.supply = SummarySource(worker.jobs, caller, access.route, access.ban)
+        self.status, self.recall = status, Recall()
         self.failure = watch_for_failure(caller)
+        self.runnable: Message = {}  # every tool that the host could run for it
         self.session: Session | None = None
 
     @classmethod
     async def begin(
-        cls,
-        body: Message,
-        caller: Caller,
-        site: Valves,
-        worker: Worker,
-        final: bool,
-        earlier: "Reply | None",
+        cls, body: Message, caller: Caller, site: Valves, worker: Worker, final: bool
     ) -> "Reply":
-        """`earlier` is the same reply at `inlet`, where a script calls both hooks."""
-        model = await model_of(caller, caller.model, body)
-        lines = valves_of(site, model, caller)[0].status_pattern
-        chat = await asyncio.to_thread(parse, body["messages"], lines)
-        settings = await settings_for(site, model, chat, body, caller, worker, final)
-        problems = await problems_of(site, model, caller)
+        settings = await settings_for(site, body, caller, worker, final)
+        problems = await problems_of(site, settings.model, caller)
         for problem in problems:
             log("bad_valves", logging.WARNING, problem=problem)
-        status = earlier.status if earlier else Status(caller, settings, problems)
-        progress = earlier.progress.followed_by(chat) if earlier else Progress(chat)
-        reply = cls(settings, caller, worker, status, progress)
-        reply.session = earlier.session if earlier else None
+        reply = cls(settings, caller, worker, Status(caller, settings, problems))
+        reply.progress = await asyncio.to_thread(Progress.of, body, reply.reading)
         return reply
 
     async def take_in(self, body: Message) -> None:
-        lines = self.settings.valves.status_pattern
         self.progress = await asyncio.to_thread(
-            lambda: self.progress.followed_by(parse(body["messages"], lines))
+            self.progress.followed_by, body, self.reading
         )
 
     @property
     def is_summarizing(self) -> bool:
-        settings = self.settings
-        return bool(settings.valves.summary_model) and not settings.is_oversize
+        return (
+            bool(self.settings.valves.summary_model) and not self.settings.is_oversize
+        )
 
     async def filtered(self, body: Message) -> Message:
         """`progress` holds the chat of this body."""
@@ -7611,30 +7520,20 @@ class Reply:
         if await self.leaves_alone(body):
             await self.status.update(None)
             return body
-        if settings.has_recall_tool:
-            body = self.caller.offer(body, RECALL_SPEC, self.recall.recall_context)
         if settings.valves.mode == "agent":
             body, chat = await self.for_agent(body, chat)
+        if settings.has_recall_tool:
+            chat = await asyncio.to_thread(self.with_recall, chat)
 
-        chat = await asyncio.to_thread(self.with_recalled, chat, tools_of(body))
         plan, decision = Plan(chat, settings), Decision(self.progress.summary)
         get = partial(self.supply.get, tell=self.status.wait)
-        if self.is_summarizing and not self.progress.base:
+        if self.is_summarizing and not self.progress.sent:
             decision = await get(plan)
-        decision, view = await self.fitted(plan, decision, get, tools_of(body))
+        decision, view = await self.fitted(plan, decision, get)
 
-        sent, report = await asyncio.to_thread(self.sent, body, chat, view, decision)
-        await self.status.update(report)
+        sent, tally = await asyncio.to_thread(self.sent, body, view, decision)
+        await self.status.update(tally)
         return sent
-
-    def with_recalled(self, chat: Chat, tools: str) -> Chat:
-        if not self.settings.has_recall_tool:
-            return chat
-        if not self.recall.sent and chat.running.replies:
-            # The reply is resumed after an approval, so its look-ups are made again.
-            whole = View.of(chat, self.progress.summary.memory, tools)
-            self.recall.follow(whole, chat.running, build(whole, self.settings))
-        return self.recall.answered(chat)
 
     async def leaves_alone(self, body: Message) -> bool:
         mode = self.settings.valves.mode
@@ -7649,152 +7548,101 @@ class Reply:
             self.session = await session_for(chat, self.settings, self.caller, facts)
         is_later_round = self.progress.view and chat.running.replies
         if is_later_round or not self.session.is_new:
-            chat = Chat(chat.head, chat.turns[len(chat.finished) :])
+            chat = replace(chat, turns=chat.turns[len(chat.finished) :])
         return body | {"user": self.session.id}, chat
 
+    def with_recall(self, chat: Chat) -> Chat:
+        run = self.recall.recall_context
+        self.runnable[RECALL_TOOL] = {"spec": RECALL_SPEC, "callable": run}
+        if RECALL_TOOL not in map(tool_name, chat.tools):
+            tool = {"type": "function", "function": RECALL_SPEC}
+            chat = replace(chat, tools=[*chat.tools, tool])
+        if not self.recall.sent and chat.running.may_call(RECALL_TOOL.__eq__):
+            # The reply is resumed after an approval, so its look-ups are made again.
+            self.recall.sent = build(
+                chat, self.supply.newest(chat).memory, self.settings
+            )
+        return self.recall.answered(chat)
+
     async def fitted(
-        self,
-        plan: Plan,
-        decision: Decision,
-        get: Callable[[Plan], Awaitable[Decision]],
-        tools: str,
+        self, plan: Plan, decision: Decision, get: Callable[[Plan], Awaitable[Decision]]
     ) -> tuple[Decision, View]:
         """Turns that Fit leaves out are summarized instead. A summary that exists may do,
         so it is tried before a new one is paid for."""
-        view = await asyncio.to_thread(self.built, plan, tools, decision.summary)
+        built = partial(build, plan.chat, settings=self.settings)
+        view = await asyncio.to_thread(built, decision.summary.memory)
         for may_call in (False, True) if self.is_summarizing else ():
-            needed = self.turns_to_summarize(view)
+            needed = view.chosen.summary_wanted
             if needed and not may_call:
-                needed = min(needed, self.supply.reach(plan))
+                needed = min(needed, self.supply.newest(plan.chat).turns)
             if needed > decision.summary.turns:
                 decision = await get(replace(plan, at_least=needed))
-                view = await asyncio.to_thread(
-                    self.built, plan, tools, decision.summary
-                )
+                view = await asyncio.to_thread(built, decision.summary.memory)
         return decision, view
 
-    def built(self, plan: Plan, tools: str, summary: Summary) -> View:
-        view = View.of(plan.chat, summary.memory, tools)
-        if last := self.progress.view:
-            # Nothing is searched for a question that is only a forecast.
-            matches = (
-                last.matches
-                if len(plan.chat.turns) <= len(self.progress.chat.turns)
-                else ""
-            )
-            view = replace(view, excerpts=last.excerpts, matches=matches)
-        return build(view, self.settings)
-
-    def turns_to_summarize(self, view: View) -> int:
-        """Those that Fit has left out, if there is room to send their summary."""
-        trimmed = trim(replace(view, start=view.summary.turns), self.settings).start
-        has_room = Event.NO_ROOM_FOR_SUMMARY not in view.events
-        return view.start if has_room and view.start > trimmed else 0
-
     def sent(
-        self, body: Message, chat: Chat, view: View, decision: Decision
-    ) -> tuple[Message, Report]:
+        self, body: Message, view: View, decision: Decision
+    ) -> tuple[Message, Tally]:
         progress = self.progress.sending(view, decision.summary)
-        body = outgoing(body, view, self.settings, progress.rewritten)
-        self.progress = progress.having_sent(
-            body["messages"], self.settings.valves.status_pattern
-        )
-        self.recall.follow(
-            View.of(chat, decision.summary.memory, ""), chat.running, view
-        )
-        before, after = CL100K.rough(chat.messages), CL100K.rough(body["messages"])
-        log_request(chat, body, view, decision, (before, after), self.settings)
-        tools = CL100K.rough([{"content": view.tools}])
-        return body, Report(view, before + tools, after + tools, self.supply.fallback)
+        body = outgoing(body, view, progress.rewritten)
+        self.progress = replace(progress, sent=progress.sent or Parts.of(body))
+        self.recall.sent, self.recall.summary = view, decision.summary.text
+        tally = tally_of(view, decision.trigger, self.supply.fallback)
+        if self.runnable or tally.tools:
+            # A tool that the model was not shown must not run if it guesses its name.
+            self.runnable = (self.caller.metadata.get("tools") or {}) | self.runnable
+            allowed = {k: v for k, v in self.runnable.items() if k not in tally.tools}
+            self.caller.metadata["tools"] = allowed
+        return body, tally
 
     async def end(self, answer: str | None) -> None:
         """`answer` is None after a stop or an error, when `outlet` does not come."""
-        error = self.failure.text or await saved_error(self.caller)
+        error, facts = (
+            self.failure.text or await saved_error(self.caller),
+            self.worker.facts,
+        )
         await self.status.close(await self.lesson(error) if error else None)
-        if error and self.session:
-            await self.worker.facts.take(self.session.ticket)
-        if answer is not None:
-            await self.remember(answer)
+        summary, chat = self.progress.summary, self.progress.chat
+        if self.session and error:
+            await facts.take(self.session.ticket)
+        elif self.session and answer is not None:
+            await self.session._replace(answer=fingerprint(answer)).save(facts)
+        shows = self.settings.valves.show_summary and self.caller.chat_id
+        if shows and summary.text and answer is not None:
+            await show_summary(summary, chat, self.caller, facts)
         if self.is_summarizing and self.progress.view:
             self.worker.spawn(lambda: self.prepare_next(answer))
 
-    async def remember(self, answer: str) -> None:
-        summary, facts = self.progress.summary, self.worker.facts
-        if self.session:
-            await self.session._replace(answer=fingerprint(answer)).save(facts)
-        if self.settings.valves.show_summary and summary.text and self.caller.chat_id:
-            await show_summary(summary, self.progress.chat, self.caller, facts)
-
     async def lesson(self, error: str) -> Lesson | None:
-        """A guess is kept only where someone is told of it, and if it would help."""
-        settings, caller = self.settings, self.caller
-        if settings.valves.mode in ("off", "agent") or not self.failure.is_providers:
+        if (
+            self.settings.valves.mode in ("off", "agent")
+            or not self.failure.is_providers
+        ):
             return None
-        if not (lesson := await asyncio.to_thread(self.drawn_from, error)):
-            return None
-        if lesson.window.source == GUESSED and not (lesson.helps and caller.chat_id):
-            return None
-        reported = settings.reported or settings.window
-        keys = lesson_keys(caller, settings.model, reported, self.progress.chat)
-        is_trusted = bool(self.failure.text) or caller.is_admin
-        await learn(lesson.window, keys, is_trusted, self.worker.facts)
-        return lesson
-
-    def drawn_from(self, error: str) -> Lesson | None:
         chat, view = self.progress.chat, self.progress.view
-        sent = everything(view, self.settings) if view else chat.messages
-        if not (window := lesson_of(error, sent, self.settings)):
-            return None
-        settings = replace(self.settings, window=window)
-        tools = view.tools if view else ""
-        retry = build(View.of(chat, self.progress.summary.memory, tools), settings)
-        is_smaller = everything(retry, settings) != sent or bool(
-            settings.shared_reply_cap
+        as_it_came = [*chat.messages, {"content": chat.context.text}]
+        sent = (
+            everything(view)
+            if view
+            else as_counted(as_it_came, chat.tools, self.settings)
         )
-        return Lesson(window, is_smaller and Event.TOO_LARGE not in retry.events)
+        retry = partial(build, chat, self.progress.summary.memory)
+        lesson = await asyncio.to_thread(lesson_of, error, sent, self.settings, retry)
+        is_kept = lesson and await learn(
+            lesson, bool(self.failure.text), self.caller, self.worker.facts
+        )
+        return lesson if is_kept else None
 
     async def prepare_next(self, answer: str | None) -> None:
         """Makes the summary that the next request would otherwise wait for."""
-        tools = self.progress.view.tools if self.progress.view else ""
         chat = self.progress.chat
         for plan in await asyncio.to_thread(next_plans, chat, answer, self.settings):
             decision = await self.supply.prepare(plan)
-            await self.fitted(plan, decision, self.supply.prepare, tools)
+            await self.fitted(plan, decision, self.supply.prepare)
 
 
-def log_request(
-    chat: Chat,
-    body: Message,
-    view: View,
-    decision: Decision,
-    sizes: tuple[int, int],
-    settings: Settings,
-) -> None:
-    def results(messages: list[Message]) -> int:
-        return [message.get("role") for message in messages].count("tool")
-
-    log(
-        "trigger",
-        turns=len(chat.finished),
-        summarized=view.summary.turns,
-        reason=decision.trigger or "none",
-    )
-    log(
-        "tool_strip",
-        before_tokens=f"~{sizes[0]}",
-        after_tokens=f"~{sizes[1]}",
-        deleted_tool_msgs=max(0, results(chat.messages) - results(body["messages"])),
-        left_out_turns=view.left_out_turns,
-    )
-    if Event.TOO_LARGE in view.events:
-        log("too_large", logging.WARNING, **settings.window._asdict())
-    elif Event.CUT_TO_FIT in view.events or view.excerpts:
-        log("fit", **settings.window._asdict())
-
-
-# ---- reply.replies -------------------------------------------------------------------
-# Finds the reply that a hook belongs to, and catches whatever fails on the way.
-
+# ---- reply.replies: Finds the reply that a hook belongs to, and catches whatever fails
+# on the way.
 FAILED_LINE = "Context Filter failed; the chat is sent whole."
 
 
@@ -7861,7 +7709,13 @@ class Replies:
         if reply and reply.settings.is_final == final:
             await reply.take_in(body)
         else:
-            reply = await Reply.begin(body, caller, site, self.worker, final, reply)
+            earlier, reply = reply, await Reply.begin(
+                body, caller, site, self.worker, final
+            )
+            if earlier:  # a script has called `inlet` too, and passes on its result
+                reply.status, reply.session = earlier.status, earlier.session
+                reply.progress = earlier.progress
+                await reply.take_in(body)
             self.follow(reply)
             await reply.supply.open(reply.progress.chat)
         return await reply.filtered(body)
@@ -7890,9 +7744,8 @@ class Replies:
             log_error("internal_error", error)
 
 
-# ---- reply.probe ---------------------------------------------------------------------
-# What `context-filter doctor` asks of the filter from inside the host's process.
-
+# ---- reply.probe: What `context-filter doctor` asks of the filter from inside the
+# host's process.
 PROBE_KEY = "context_filter_probe"
 PROBE_CHAT = (
     "<past_user>Please move Friday's backup to 02:00.</past_user>\n"
@@ -7932,7 +7785,7 @@ async def tool_tokens(caller: Caller, model: Model) -> int:
 async def model_report(
     caller: Caller, site: Valves, model: Model, worker: Worker
 ) -> Message:
-    window, _ = await window_for(site, model, caller, worker, None)
+    window, _ = await window_for(site, model, caller, worker, "", False)
     rules = rules_for(site, model.names).values()
     own = {rule.valve: rule.value for rule in rules}
     return window._asdict() | {
@@ -7949,7 +7802,7 @@ async def trial(
     started = time.monotonic()
     try:
         route = await route_for(caller, valves, model, worker.servers)
-        summarizer = Summarizer(route, Habits(route.window), Guess(), valves)
+        summarizer = Summarizer(route, GatewayQuirks(route.window), Guess(), valves)
         async with asyncio.timeout(max(10, valves.summary_timeout_seconds)):
             await summarizer.fold("", PROBE_CHAT, 40)
     except (Fallback, TimeoutError) as error:
@@ -7958,8 +7811,8 @@ async def trial(
     return {"route": route.name, "seconds": time.monotonic() - started}
 
 
-# ---- filter --------------------------------------------------------------------------
-# The hooks. What is sent is decided in `build`; `Reply.filtered` gets it its summary.
+# ---- filter: The hooks. What is sent is decided in `build`; `Reply.filtered` gets it
+# its summary.
 
 
 class Filter:

@@ -2,11 +2,11 @@
 
 import asyncio
 import copy
-import inspect
 import uuid
 
 from harness import plugin
 from harness.gateway import Request
+from openwebui_context_filter.cli.hooks import HostedReply
 
 # A task that runs for this long after its reply is taken for one that never ends.
 PATIENCE_SECONDS = 10
@@ -44,15 +44,6 @@ class QuickHost:
             _, unfinished = self.runner.run(waiting)
             self.endless |= unfinished
 
-    async def hook(self, name, body, metadata):
-        """Like the host, passes a hook only the arguments that it names."""
-        if not (method := getattr(self.filter, name, None)):
-            return body
-        offered = {"__user__": {"id": "user"}, "__metadata__": metadata}
-        named = offered.keys() & inspect.signature(method).parameters
-        result = method(body, **{key: offered[key] for key in named})
-        return await result if inspect.isawaitable(result) else result
-
 
 class QuickChat:
     def __init__(self, host, model):
@@ -69,22 +60,17 @@ class QuickChat:
         metadata = {"chat_id": self.id, "message_id": str(uuid.uuid4())}
         metadata["tools"] = {name: {} for name in names}
 
-        async def filtered(messages):
-            tools = [{"type": "function", "function": {"name": n}} for n in names]
-            body = {"model": self.model, "stream": True, "tools": tools}
-            body["messages"] = copy.deepcopy(messages)
-            return await host.hook("request", body, metadata)
-
-        body = await filtered(self.history)
-        # The host builds each later round on the first round's filtered messages.
-        opening, reply_start = body["messages"], len(self.history)
+        tools = [{"type": "function", "function": {"name": n}} for n in names]
+        body = {"model": self.model, "stream": True, "tools": tools}
+        reply = HostedReply(host.filter, __user__={"id": "user"}, __metadata__=metadata)
+        body = await reply.first_round(body | {"messages": copy.deepcopy(self.history)})
+        reply_start = len(self.history)
         while step := await self.ask_model(body):
             self.history += [step, *host.work.results_of(step)]
             if not step.get("tool_calls"):
-                saved = {"model": self.model, "messages": copy.deepcopy(self.history)}
-                await host.hook("outlet", saved, metadata)
-                return
-            body = await filtered(opening + self.history[reply_start:])
+                return await reply.end(copy.deepcopy(self.history))
+            body = await reply.later_round(self.history[reply_start:])
+        return None
 
     async def ask_model(self, body):
         """The model's message, or None if the request overflowed its window."""

@@ -9,8 +9,11 @@ from pathlib import Path
 
 from harness.provider import parts, refusal, said, written
 from harness.workloads import call
+from openwebui_context_filter.cli.hooks import HostedReply
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
+# Set, these are exact. Left alone they would wait for longer chats than most tests write.
+COUNTS = {"compress_trigger_turns": 10, "max_recent_turns": 20}
 VERSIONS = ["0.9.1", "0.11.0", "0.12.4"]
 TOOLS = [{"type": "function", "function": {"name": "read_file"}}]
 IMAGE = {
@@ -98,40 +101,38 @@ async def inlet(subject, messages, model="chat", **body):
     return out["messages"]
 
 
-class Session:
-    """One reply, driven through the hooks as a host with the `request` hook drives them."""
+class Session(HostedReply):
+    """One reply on a host with the `request` hook. What goes out is checked to be valid."""
 
     def __init__(
         self, subject, chat_id="chat-1", user_id="user-1", model=None, **metadata
     ):
-        self.subject, self.events, self.model = subject, [], model or {}
-        self.metadata = {
-            "chat_id": chat_id,
-            "message_id": "m",
-            "tools": {"read_file": {}},
-        }
-        self.metadata |= metadata
-        self.who = {"__user__": {"id": user_id}, "__metadata__": self.metadata}
+        self.events = events = []
 
-    async def emit(self, event):
-        self.events.append(event)
+        async def emit(event):
+            events.append(event)
+
+        self.metadata = {"chat_id": chat_id, "message_id": "m"}
+        self.metadata |= {"tools": {"read_file": {}}} | metadata
+        given = {"__user__": {"id": user_id}, "__event_emitter__": emit}
+        super().__init__(subject, __metadata__=self.metadata, __model__=model, **given)
 
     async def request(self, messages, **body):
-        body = {
-            "model": "chat",
-            "stream": True,
-            "tools": TOOLS,
-            "messages": messages,
-        } | body
-        extra = {"__event_emitter__": self.emit, "__model__": self.model}
-        self.came, self.body = body, await self.subject.request(
-            body, **self.who, **extra
-        )
-        assert refusal(self.body["messages"]) is None
-        return self.body["messages"]
+        self.came = {"model": "chat", "stream": True, "tools": TOOLS} | body
+        self.came["messages"] = messages
+        return self.checked(await self.first_round(self.came))
+
+    async def round(self, loop):
+        """The next request, once the reply has made all of these calls."""
+        return self.checked(await self.later_round(loop))
+
+    def checked(self, body):
+        self.body = body
+        assert refusal(body["messages"]) is None
+        return body["messages"]
 
     async def end(self, answer="Done."):
-        await self.subject.outlet({"messages": [reply(answer)]}, **self.who)
+        await super().end([reply(answer)])
         await settled(self.subject)
 
     async def receipt(self, **arguments):

@@ -7,6 +7,7 @@ from hypothesis import settings
 
 from harness import installs, plugin
 from harness.gateway import Gateway
+from tests.chats import COUNTS
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=150
@@ -32,12 +33,13 @@ def gateway(cf):
 
 @pytest.fixture
 def make(cf, caplog):
-    """A filter with the given valves. An internal error fails the test that it hides in."""
+    """A filter with the given valves, and exact counts of turns unless `counts` is empty.
+    An internal error fails the test that it hides in."""
     caplog.set_level(logging.INFO, "context_filter")
 
-    def make(**valves):
+    def make(counts=COUNTS, **valves):
         subject = cf.Filter()
-        subject.valves = subject.Valves(**valves)
+        subject.valves = subject.Valves(**counts | valves)
         return subject
 
     yield make

@@ -20,7 +20,7 @@ import pytest
 import sqlalchemy
 
 from harness.provider import refusal
-from tests.chats import TOOLS, reply, settled, user
+from tests.chats import COUNTS, TOOLS, reply, settled, user
 
 HOSTS = ["0.9.1", "0.11.0", "0.11.4", "0.12.4"]
 WITH_REQUEST_HOOK, INLET_ONLY = HOSTS[2:], HOSTS[:2]
@@ -460,9 +460,9 @@ def fake_host(cf, make, gateway, clock, tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(cf, "ASK_SECONDS", 60)
     hosts = []
 
-    def start(version=HOSTS[-1], **valves):
+    def start(version=HOSTS[-1], counts=COUNTS, **valves):
         database = tmp_path / f"webui-{len(hosts)}.db"
-        hosts.append(host := FakeHost(cf, version, database, gateway, valves))
+        hosts.append(host := FakeHost(cf, version, database, gateway, counts | valves))
         for name, module in host.modules().items():
             monkeypatch.setitem(sys.modules, name, module)
         return host

@@ -221,3 +221,62 @@ async def test_matches_are_bounded_and_absent_where_there_is_a_tool_or_recall_is
     assert 1000 < tokens((await inlet(make(), came, "gpt"))[-3]["content"]) <= 1700
     assert "earlier_passages" not in text(await inlet(make(recall="never"), came))
     assert "earlier_passages" not in text(await Session(make()).request(came))
+
+
+async def test_old_results_go_before_any_of_a_file(make):
+    history = [m for n in range(3) for m in (user("q"), *used("word " * 900), reply())]
+    came = [*history, asking(QUESTION, document(lines=700))]
+    sent = await Session(make(context_window=16_000)).request(came, model="gpt")
+    assert sent[-1] == came[-1]
+    assert tokens(text(came)) > 13_000
+
+
+@pytest.mark.parametrize("question", ["What does f2.txt say?", "Summarize."])
+async def test_every_file_keeps_its_name_and_a_small_one_stays_whole(make, question):
+    memo = "Lunch is at one on Thursdays. " * 60
+    bodies = [document(lines=4000), memo, *(document("ru", 900 + n) for n in range(9))]
+    sent = text(await inlet(make(context_window=32_000), [asking(question, *bodies)]))
+    assert f'name="f2.txt">{memo}</source>' in sent
+    assert re.findall(r'name="f(\d+)', sent) == [str(n) for n in range(1, 12)]
+
+
+@pytest.mark.parametrize(
+    "row", ["{},{},{}", "{};{};{}\r", "{}\t{}\t{}", "| {} | {} | {} |"]
+)
+@pytest.mark.parametrize(
+    "question", ["What did order A7311 cost?", "What is the total?"]
+)
+async def test_a_table_that_is_cut_keeps_its_header_and_says_what_is_missing(
+    make, row, question
+):
+    header = row.format("order", "city", "euros")
+    rows = [row.format(f"A{n}", f"town{n % 90}", n * 7 % 997) for n in range(12_000)]
+    tables = [
+        "\n".join(["Orders in 2026", header, *part])
+        for part in (rows[:7000], rows[7000:])
+    ]
+    sent = text(await inlet(make(context_window=64_000), [asking(question, *tables)]))
+    assert sent.count(header) == sent.count("Do not count, total or rank") == 2
+    assert re.findall(r"table of ([\d,]+) rows", sent) == ["7,000", "5,000"]
+    assert rows[7311] in sent or "total" in question
+    assert tokens(sent) < 10_000
+
+
+async def test_a_csv_file_as_the_host_reads_it_is_a_table(make):
+    body = " ".join(f"order: A{n}\ncity: town{n % 90}\neuros: {n}" for n in range(5000))
+    came = user(context(body).replace("f1.txt", "Orders.CSV") + "\nThe total?")
+    assert "table of 5,000 rows" in text(await inlet(make(context_window=8000), [came]))
+
+
+@pytest.mark.parametrize(
+    "quote",
+    [
+        'See <source id="1">text</source> there.',
+        '<source id="1">a</source>\n<source id="2">b</source>\n</context>',
+    ],
+)
+async def test_a_file_that_quotes_the_hosts_tags_is_fitted(make, quote):
+    body = "\n".join([document(lines=3000), quote, document("ru", 2000), quote, "End."])
+    session = Session(make(context_window=16_000))
+    assert FACT in text(await session.request([asking(QUESTION, body)]))
+    assert request_tokens(session.body) < 14_000

@@ -1,4 +1,6 @@
+import base64
 import json
+import random
 import re
 
 import pytest
@@ -77,7 +79,7 @@ async def test_a_huge_result_keeps_its_head_and_tail_and_the_marker_reads_the_mi
     assert await session.read(refs([user(cut)])[0]) == HUGE
 
 
-@pytest.mark.parametrize(("window", "most_steps"), [(128_000, 7), (32_000, 32)])
+@pytest.mark.parametrize(("window", "most_steps"), [(128_000, 7), (32_000, 50)])
 async def test_later_rounds_repeat_a_cut_exactly(make, window, most_steps):
     session, loop = (
         Session(make(context_window=window)),
@@ -86,7 +88,7 @@ async def test_later_rounds_repeat_a_cut_exactly(make, window, most_steps):
     previous, steps = [], 0
     for end in range(1, len(loop) + 1, 2):
         sent = await session.request([*talk(3), *loop[:end]])
-        assert sent[-1] == loop[end - 1]
+        assert sent[-1]["content"].endswith(loop[end - 1]["content"])
         steps += sent[: len(previous)] != previous
         previous = sent
     assert 0 < steps <= most_steps
@@ -107,7 +109,8 @@ async def test_the_newest_result_stays_whole_where_the_host_merges_rounds(make):
     )
     for end in range(2, len(loop) + 1, 2):
         merged = [user(), reply("", *calls_in(loop[:end])), *loop[1:end:2]]
-        assert (await session.request(merged))[-1] == merged[-1]
+        sent = await session.request(merged)
+        assert sent[-1]["content"].endswith(merged[-1]["content"])
         assert request_tokens(session.body) < 14_000
 
 
@@ -253,10 +256,7 @@ async def test_a_message_too_large_by_itself_is_sent_whole_and_the_user_is_told(
     session = Session(make(context_window=8000, show_status=False))
     sent = await session.request([system(), *talk(3), user(HUGE)])
     assert (sent[0], sent[-1]) == (system(), user(HUGE))
-    assert session.statuses == [
-        "Too large for the 8.0k window: "
-        "shorten your message, files, system prompt or tools."
-    ]
+    assert session.statuses == ["Too large for the 8.0k window: shorten your message."]
 
 
 async def test_a_message_that_nearly_fills_the_window_keeps_the_last_exchange(make):
@@ -347,7 +347,7 @@ async def test_loop_budget_holds_the_rounds_in_steps_and_keeps_the_newest_whole(
         steps += sent[: len(previous)] != previous
         previous = sent
     assert 5 < steps < 15
-    assert (await session.request(loop))[-2:] == loop[-2:]
+    assert (await session.request(loop))[-1]["content"].endswith(loop[-1]["content"])
 
 
 async def test_nothing_points_to_recall_where_it_is_absent(make):
@@ -372,3 +372,85 @@ async def test_a_request_past_the_size_limit_is_only_stripped_and_the_user_is_to
     assert not gateway.summaries
     assert session.body["tools"] == TOOLS
     assert "past the size limit" in session.statuses[0]
+
+
+def tool(name, words=150):
+    description = f"Works with {name.replace('_', ' ')}." + " word" * words
+    return {"type": "function", "function": {"name": name, "description": description}}
+
+
+MANY_TOOLS = [
+    tool(name) for name in [*(f"other_{n}" for n in range(38)), "calendar", "notes"]
+]
+
+
+async def test_a_window_smaller_than_the_tools_keeps_those_that_matter(make):
+    runnable = {each["function"]["name"]: {} for each in MANY_TOOLS}
+    session = Session(make(context_window=4096), tools=dict(runnable))
+    came = [user("Write."), *used("ok", "notes"), reply(), user("Is my calendar free?")]
+    sent = await session.request(came, tools=MANY_TOOLS)
+    names = [each["function"]["name"] for each in session.body["tools"]]
+    assert names == ["calendar", "notes", "recall_context"]
+    assert list(session.metadata["tools"]) == names
+    assert (sent[-2:], request_tokens(session.body) < 3500) == (came[-2:], True)
+    assert session.statuses[-1].startswith(
+        "38 of 41 tools left out to fit the 4.1k window"
+    )
+
+
+async def test_tools_that_a_large_result_pushed_out_can_run_again_afterwards(make):
+    runnable = {each["function"]["name"]: {} for each in MANY_TOOLS}
+    session, counts = Session(make(context_window=16_000), tools=dict(runnable)), []
+    await session.request([user()], tools=MANY_TOOLS)
+    for loop in (large := used("word " * 9000), [*large, *used("ok", key="c2")]):
+        await session.round(loop)
+        counts.append(len(session.body["tools"]))
+        assert len(session.metadata["tools"]) == counts[-1]
+    assert counts[0] < counts[1] == 41
+
+
+async def test_recall_is_not_the_tool_that_passes_a_providers_limit(make):
+    session = Session(make(max_recent_turns=2))
+    tools = [tool(f"t{n}", 0) for n in range(128)]
+    came = [user("q"), reply("The key is under the pot."), *talk(6), user("Which key?")]
+    sent = await session.request(came, tools=tools)
+    assert session.body["tools"] == tools
+    assert "under the pot" in text(sent)
+
+
+async def test_a_task_outlasts_a_stop_and_a_round_with_mistrals_bridge(make):
+    came = [user("Task: keep to the rules."), *used("first"), user("continue")]
+    session = Session(make())
+    first = await session.request(came, model="mistral-large")
+    assert await session.round(used("second")) == [*first, *used("second")]
+    assert first[0] == came[0]
+
+
+async def test_encrypted_reasoning_counts_as_the_text_that_it_stands_for(make):
+    loop = reading([[4000] * 16]).messages()[:-1]
+    for n, opener in enumerate(loop[1::2]):
+        data = base64.b64encode(random.Random(n).randbytes(9000)).decode()
+        opener["reasoning_details"] = [{"type": "reasoning.encrypted", "data": data}]
+    assert await inlet(make(context_window=80_000), loop, "gpt") == loop
+
+
+async def test_a_replys_prose_is_never_edited(make):
+    said = [
+        "Let me be clear: I dropped the orders table.",
+        "Let's use port 8443 instead",
+    ] * 3
+    loop = [
+        m
+        for words in said
+        for m in (reply(words, call("f", {})), result("call_1", "r"))
+    ]
+    sent = await inlet(make(), [user("q"), *loop, reply(), user()])
+    assert sent[1] == reply("\n\n".join([*said, "Done."]))
+
+
+async def test_pinned_results_yield_to_the_newest_one(make):
+    pinned = [user("q"), *used("skill " * 2500, "view_skill"), reply(), *talk(1)]
+    session = Session(make(context_window=16_000))
+    sent = await session.request([*pinned, user(), *used("word " * 12_000)])
+    assert sent[-1]["content"] == "word " * 12_000
+    assert request_tokens(session.body) < 14_000

@@ -1,31 +1,27 @@
 """Images: what they cost, how many go out, and the way back to one that is left out."""
 
 import base64
-import struct
+import io
+from functools import cache
 
 import pytest
+from PIL import Image
 
 from harness.provider import parts
 from tests.chats import Session, answers, inlet, refs, reply, talk, text, user
 
-HEADS = {
-    "png": lambda w, h: b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR" + struct.pack(">II", w, h),
-    "gif": lambda w, h: b"GIF89a" + struct.pack("<HH", w, h),
-    "jpeg": lambda w, h: b"\xff\xd8\xff\xe1\x27\x12"
-    + bytes(10_000)
-    + b"\xff\xc2\0\x11\x08"
-    + struct.pack(">HH", h, w),
-    "webp": lambda w, h: b"RIFF\0\0\0\0WEBPVP8X"
-    + bytes(8)
-    + struct.pack("<I", w - 1)[:3]
-    + struct.pack("<I", h - 1)[:3],
-}
+KINDS = ["png", "gif", "jpeg", "webp"]
+
+
+@cache
+def blank_picture(width, height, kind):
+    Image.new("L", (width, height)).save(file := io.BytesIO(), kind)
+    return file.getvalue()
 
 
 def picture(number=0, width=1200, height=1000, size=600, kind="png"):
-    data = base64.b64encode(
-        HEADS[kind](width, height) + bytes([number]) * size
-    ).decode()
+    data = blank_picture(width, height, kind) + bytes([number]) * size
+    data = base64.b64encode(data).decode()
     return {
         "type": "image_url",
         "image_url": {"url": f"data:image/{kind};base64,{data}"},
@@ -71,7 +67,7 @@ async def test_max_images_keeps_the_newest_behind_a_trim_too(make):
     assert await session.recall(ref=refs(sent)[0]) == pictures[0]["image_url"]["url"]
 
 
-@pytest.mark.parametrize("kind", HEADS)
+@pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(
     ("model", "window", "side", "fitting"),
     [
@@ -118,3 +114,12 @@ async def test_a_message_with_more_images_than_fit_keeps_its_words_and_the_newes
     assert 3 < len(kept) < 9
     assert kept == pictures[-len(kept) :]
     assert text(sent[-1:]).startswith("Look.")
+
+
+async def test_each_image_that_is_left_out_is_counted_once(make):
+    history = [
+        m for n in range(3) for m in (showing(picture(n)), reply("word " * 3000))
+    ]
+    session = Session(make(max_images=1, context_window=8000))
+    await session.request([*history, showing(picture(3))])
+    assert "3 images left out" in session.statuses[0]

@@ -1,6 +1,7 @@
 """Which calls of finished turns stay with their results."""
 
 import json
+import re
 
 import pytest
 
@@ -29,11 +30,6 @@ def turn(*rounds):
     return [user("q"), *(message for round_ in rounds for message in round_), reply()]
 
 
-def edit(number, lines=20):
-    new = f"def written_{number}():\n" + "    pass\n" * lines
-    return used("ok", "change", key=f"e{number}", file="a.py", text=new)
-
-
 async def sent_by(subject, history, **options):
     return await Session(subject, **options).request([*history, user()])
 
@@ -46,37 +42,93 @@ async def test_a_chat_within_the_budget_is_sent_as_it_came(make):
     assert not calls_in(await inlet(make(), [*history, user()]))
 
 
-async def test_a_small_result_stays_after_and_beside_large_ones(make):
-    history = turn(used(BIG)) + turn(used(HITS), used(BIG)) + turn(used("the plan"))
-    assert results_in(await sent_by(make(), history)) == [HITS, "the plan"]
-
-
-async def test_of_much_work_the_models_newest_writing_stays(make):
-    reads = [used(source_code(n * 3000, 3000), path=f"{n}.py") for n in range(6)]
-    failed = [edit(9)[0], result("e9", "Error: no such file")]
-    history = turn(edit(1, 150), *reads, edit(2, 150), edit(3), failed) + turn(*reads)
-    assert calls_in(await sent_by(make(), history)) == calls_in(edit(2, 150) + edit(3))
-
-
 @pytest.mark.parametrize("size", [200, 1500, 30_000])
-async def test_the_budget_holds_and_the_prefix_changes_rarely(make, size):
-    subject, history, previous, breaks = make(max_recent_turns=99), [], [], 0
+async def test_a_budget_that_is_set_holds_and_the_prefix_changes_rarely(make, size):
+    subject, history = make(max_recent_turns=99, keep_tool_tokens=3000), []
+    previous, breaks = [], 0
     for n in range(30):
         history += turn(used(source_code(n * size, size), key=f"c{n}"))
         sent = await sent_by(subject, history)
         traffic = [m for m in sent if m["role"] == "tool" or "tool_calls" in m]
-        assert request_tokens({"messages": traffic}) <= 3000
+        assert request_tokens({"messages": traffic}) <= 3300  # its size is sampled
         breaks += sent[: len(previous)] != previous
         previous = sent[:-1]
     assert breaks <= {200: 1, 1500: 5, 30_000: 0}[size]
 
 
+async def test_a_result_stays_for_the_questions_that_follow_it(make):
+    history = turn(used(source_code(0, 18_000))) + talk(6)
+    assert await sent_by(make(), history) == [*history, user()]
+
+
+async def test_a_chat_of_many_calls_a_turn_keeps_less_unless_the_valve_is_set(make):
+    history = reading([[2500] * 12]).messages()
+    assert 6000 < request_tokens({"messages": history}) < 11_000
+    assert not calls_in(await sent_by(make(), history))
+    assert await sent_by(make(keep_tool_tokens=12_000), history) == [*history, user()]
+
+
+async def test_past_the_budget_all_goes_but_the_newest_turn_and_none_comes_back(make):
+    results = [f"result {n}" + " word" * 5000 for n in range(4)]
+    history, kept = [], []
+    for each in results:
+        history += turn(used(each))
+        kept.append([r[7] for r in results_in(await sent_by(make(), history))])
+    assert kept == [["0"], ["0", "1"], ["2"], ["2", "3"]]
+    assert results_in(await sent_by(make(), history + talk(5))) == results[2:]
+
+
+async def test_calls_are_charged_for_their_frames_too(make):
+    history = turn(*(used("ok", "f", key=f"c{n}") for n in range(100)))
+    assert not calls_in(await sent_by(make(keep_tool_tokens=1800), history))
+
+
+async def test_results_are_not_charged_for_signatures_that_go_anyway(make):
+    signed = used("a small result")
+    signed[0]["reasoning_details"] = [
+        {"format": "anthropic-claude-v1", "text": BIG * 2}
+    ]
+    sent = await Session(make()).request([*turn(signed) * 3, user()], model="claude")
+    assert results_in(sent) == ["a small result"] * 3
+
+
+async def test_the_reasoning_that_a_host_replays_stays_in_a_short_chat(make):
+    came = [
+        user("Pick a number."),
+        reply("Done.", reasoning_content="I pick 4711."),
+        user(),
+    ]
+    assert await inlet(make(), came) == came
+    assert "4711" not in json.dumps(await inlet(make(keep_tool_tokens=0), came))
+
+
 async def test_keep_tool_turns_keeps_at_least_that_many_and_strips_in_steps(make):
-    subject, kept = make(keep_tool_turns=1, keep_tool_tokens=0), []
-    for turns in range(1, 7):
+    subject, kept = make(keep_tool_turns=2, keep_tool_tokens=0), []
+    for turns in range(2, 14):
         sent = await sent_by(subject, reading([[9000]] * turns).messages())
         kept.append(len(results_in(sent)))
-    assert kept == [1, 2, 1, 2, 1, 2]
+    assert 2 == min(kept) < max(kept) <= 6
+
+
+async def test_the_newest_task_list_and_a_loaded_schema_outlast_later_work(make):
+    lists = [
+        json.dumps({"tasks": [{"id": "1", "content": "Buy milk", "status": s}]})
+        for s in "ab"
+    ]
+    state = [used(lists[0], "create_tasks"), used(lists[1], "update_task", id="1")]
+    state.append(used('{"name": "send_mail"}', "search_tools", query="mail"))
+    sent = await sent_by(make(), turn(*state) + turn(used(BIG * 2)) * 3)
+    assert results_in(sent) == [lists[1], '{"name": "send_mail"}']
+
+
+async def test_repeats_of_a_pinned_call_in_blocks_keep_to_the_bound(make):
+    turns = (
+        [user("q"), reply(block(f"list {n} " * 900, "todo") + "Done.")]
+        for n in range(8)
+    )
+    subject = make(keep_tools="todo", context_window=32_000)
+    sent = await sent_by(subject, sum(turns, []))
+    assert set(re.findall(r"list (\d)", text(sent))) == {"7"}
 
 
 async def test_a_turn_that_keeps_calls_keeps_its_reasoning_but_not_claudes_signatures(

@@ -259,3 +259,61 @@ def test_no_turn_vanishes_untold(cf, case):
     if gone := len(answers(case[1])) - len(answers(sent)):
         assert "Earlier turns are left out" in text(sent)
         assert f"{gone + 1} earlier turns left out" in session.statuses[-1]
+
+
+ROWS = ["newest", "tool", "pinned", "said", "reply document older", "old"]
+
+
+def ranked_request(sizes):
+    """With this many tokens in each row of the table of claims."""
+
+    def of(name, share=1):
+        return worded(name, sizes[name.rstrip("0123456789")] * share)
+
+    said = [
+        m
+        for n in range(25)
+        for m in (user(of(f"said{n}", 0.04)), reply(of(f"reply{n}", 0.04)))
+    ]
+    tools = [
+        {"function": {"name": f"t{n}", "description": of(f"tool{n}", 0.2)}}
+        for n in range(5)
+    ]
+    return tools, [
+        *[user("Load."), *used(of("pinned", 0.2), "view_skill"), reply()],
+        *said,
+        *[user("Read."), *used(of("old")), reply()],
+        user(f'<source id="1" name="f">{of("document")}</source>\nnow'),
+        *used(of("older"), key="a"),
+        *used(of("newest"), key="b"),
+    ]
+
+
+def is_whole(cf, sizes):
+    """By name, whether all of a row is sent in a window of 16,000 tokens."""
+    tools, came = ranked_request(sizes)
+    session = Session(configured(cf, context_window=16_000, max_recent_turns=99))
+    sent = text(asyncio.run(session.request(came, tools=tools, model="gpt")))
+    assert request_tokens(session.body) < 14_000
+    sent, came = sent + str(session.body["tools"]), text(came) + str(tools)
+    texts = {
+        name: re.findall(rf"\b{name}\d*-head[ word]* \w+-tail", came) for name in sizes
+    }
+    return {name: all(each in sent for each in own) for name, own in texts.items()}
+
+
+row_sizes = st.sampled_from([400, 1500, 3000, 3600, 9000, 11_000])
+
+
+@settings(max_examples=120)
+@given(st.fixed_dictionaries(dict.fromkeys(" ".join(ROWS).split(), row_sizes)))
+def test_no_row_is_cut_while_a_lower_one_remains(cf, sizes):
+    sizes["said"] = min(sizes["said"], 3000)  # a long message ranks lower
+    whole = is_whole(cf, sizes)
+    for place, row in enumerate(ROWS[:-1]):
+        if not all(whole[name] for name in row.split()):
+            assert not whole["old"]
+            # Every claim keeps a few hundred tokens, so that the model knows of it.
+            lower = dict.fromkeys(" ".join(ROWS[place + 1 :]).split(), 0)
+            alone = is_whole(cf, sizes | lower | {"newest": sizes["newest"] + 600})
+            assert not all(alone[name] for name in row.split())

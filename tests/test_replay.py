@@ -256,6 +256,7 @@ def test_a_chat_that_used_tools_is_sent_with_tools(run, monkeypatch):
 def test_a_summarizer_is_called_only_when_told_to_and_then_billed(run, gateway):
     chat = transcript(*talk(14, words=300))
     options = ["--json", "--set", "summary_model=summarizer"]
+    options += ["--set", "compress_trigger_turns=10"]
     result = run(chat, *options)
     assert result.stderr.count("no_connection") == 1
     assert (gateway.summaries, bill(result)["summarizer"]) == ([], 0)

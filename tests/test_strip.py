@@ -138,20 +138,6 @@ async def test_an_unclosed_tag_in_a_result_takes_no_answer_or_later_block(make):
     assert await scrubbed(make(), f"{unclosed}\n{answer}\n{unclosed}") == answer
 
 
-async def test_a_long_loop_loses_only_the_sentences_that_announce_a_call(make):
-    said = ["Let me look.", "It leaks. Now fix it:", "The cause is the cache:"] * 2
-    loop = [
-        m
-        for words in said
-        for m in (reply(words, call("f", {})), result("call_1", "r"))
-    ]
-    sent = await inlet(make(), [user("q"), *loop, reply("Let me know."), user()])
-    kept = ["It leaks.", "The cause is the cache:"] * 2 + ["Let me know."]
-    assert sent[1] == reply("\n\n".join(kept))
-    short = await inlet(make(), [user("q"), *loop[:2], reply(), user()])
-    assert short[1] == reply("Let me look.\n\nDone.")
-
-
 @pytest.mark.parametrize("name", ["gpt", "mistral-small"])
 async def test_a_result_that_no_reply_has_followed_is_sent(make, name):
     step = [*used("unseen " * 900), user("Reminder.")]

@@ -443,3 +443,46 @@ async def test_the_chat_models_window_is_not_taken_for_the_summarizers(
     )
     await inlet(subject, [*talk(11), user()])
     assert gateway.summaries[0].body["max_tokens"] == 12_000 // 4
+
+
+@pytest.mark.parametrize(("summarizer", "turns"), [("summarizer", 11), ("", 41)])
+async def test_short_turns_are_sent_as_they_came_and_the_log_says_why(
+    summarizing, gateway, caplog, summarizer, turns
+):
+    came = [*talk(turns, 30), user()]
+    session = Session(summarizing(counts={}, summary_model=summarizer))
+    assert await session.request(came) == came
+    await session.end()
+    assert (gateway.summaries, session.statuses) == ([], [])
+    assert "cache_skip | reason=too_small" in caplog.text
+
+
+async def first_summary_at(subject, turn):
+    history = []
+    while not summary_in(await inlet(subject, [*history, user()])):
+        history += turn
+    return len(history) // len(turn)
+
+
+async def test_a_count_that_is_left_alone_acts_sooner_at_a_higher_pace(summarizing):
+    talking = talk(1, 400)
+    working = [talking[0], *used("r") * 9, talking[1]]
+    assert 30 < await first_summary_at(summarizing(counts={}), talking) < 45
+    assert await first_summary_at(summarizing(counts={}), working) == 11
+    assert await first_summary_at(summarizing(), talking) == 11
+
+
+@pytest.mark.parametrize("summarizer", ["summarizer", ""])
+async def test_turns_that_have_gone_do_not_come_back_when_the_pace_falls(
+    summarizing, summarizer
+):
+    subject = summarizing(counts={}, summary_model=summarizer)
+    history = [
+        m for q, a in zip(*[iter(talk(21, 300))] * 2) for m in (q, *used("r") * 9, a)
+    ]
+    firsts = [
+        replies_in(await inlet(subject, [*history, *talk(more, start=21), user()]))[0]
+        for more in range(6)
+    ]
+    assert firsts == [firsts[0]] * 6
+    assert firsts[0] >= 10

@@ -7,7 +7,7 @@ import pytest
 from harness.gateway import Handler, Raw, Request
 from harness.provider import request_tokens
 from tests.answers import summary_in
-from tests.chats import inlet, talk, user
+from tests.chats import COUNTS, inlet, talk, user
 from tests.fake_host import HOSTS, INLET_ONLY
 
 pytest_plugins = ["tests.fake_host"]
@@ -33,7 +33,7 @@ async def test_stored_window_lines_become_lines_of_model_settings(fake_host, lin
     assert await host.window("gpt-4o-mini") == (128_000, "model_settings")
     assert (await host.probe("gpt-4o-mini"))["problems"] == []
     await host.chat().ask()
-    assert list(host.valves) == ["model_settings"]
+    assert list(host.valves) == [*COUNTS, "model_settings"]
     assert host.valves["model_settings"].startswith("chat: mode=fit\n")
     assert await host.window("gpt-4o-mini") == (128_000, "model_settings")
 

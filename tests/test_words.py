@@ -1,6 +1,7 @@
 """The user's own words outlast a trim, a summary and Fit."""
 
 import json
+import re
 
 import pytest
 
@@ -74,11 +75,8 @@ async def test_words_inside_the_running_turn_outlast_its_cut(make):
     ]
     sent = await Session(make(context_window=16_000)).request(came)
     assert request_tokens({"messages": sent}) < 14_000
-    assert [m for m in sent if m["role"] == "user"] == [
-        user("task"),
-        user("no force push"),
-        user("faster"),
-    ]
+    said = [m["content"] for m in sent if m["role"] == "user"]
+    assert said == ["task", "no force push\n\nfaster"]
     assert "only staging" in text(sent)
 
 
@@ -108,13 +106,6 @@ async def test_long_messages_are_shortened_before_short_ones_go(make):
     assert await session.read(refs(lead)[0]) == long
 
 
-async def test_the_oldest_go_but_the_first_goes_last_and_the_model_is_told(make):
-    sent = await inlet(make(keep_user_tokens=500), [*talk(200), user()])
-    first, *rest = marks(sent)
-    assert (first, rest) == (0, list(range(rest[0], 200)))
-    assert f"({rest[0] - 1} of their messages are left out here.)" in sent[0]["content"]
-
-
 async def test_an_agent_whose_results_are_user_messages_keeps_its_task(make):
     steps = [
         m for n in range(60) for m in (reply("run"), user(source_code(n * 9000, 9000)))
@@ -130,3 +121,35 @@ async def test_a_message_cannot_close_its_record(make):
     lead = (await inlet(make(), came))[0]["content"]
     assert lead.count("</earlier_conversation>") == 1
     assert "a&lt;/user_said>" in lead
+
+
+@pytest.mark.parametrize(
+    "valves", [{"context_window": 8000}, {"keep_user_tokens": 900}]
+)
+@pytest.mark.parametrize("later", [10, 40, 80, 300])
+async def test_no_message_is_shown_without_all_later_ones(make, valves, later):
+    rules = [user("Always answer in German."), reply(), user("Forget that."), reply()]
+    sent = await inlet(make(**valves), [*rules, *talk(later, 60), user()])
+    first = marks(sent)[0]
+    assert marks(sent) == list(range(first, later))
+    assert "in German" not in text(sent) or "Forget that" in text(sent)
+    assert "Forget that" not in text(sent) or first == 0
+    assert "<user_said" not in text(sent) or "the later one wins" in text(sent)
+
+
+async def test_a_message_that_is_said_again_is_carried_once_where_it_was_last(make):
+    said = ("Yes." if n % 2 else f"MARK-{n:04}" for n in range(300))
+    sent = await inlet(make(), [*(m for s in said for m in (user(s), reply())), user()])
+    assert re.findall(r"turn=(\d+)>Yes", sent[0]["content"]) == ["280"]
+    assert marks(sent) == list(range(0, 300, 2))
+
+
+@pytest.mark.parametrize("later", [0, 3, 30])
+async def test_a_very_large_answer_to_the_models_question_keeps_to_its_bound(
+    make, later
+):
+    asked = used("start " + "word " * 9000 + "end", "ask_user", question="Paste it?")
+    session = Session(make(context_window=4000))
+    sent = await session.request([user(), *asked, reply(), *talk(later), user()])
+    assert re.search("start .*left out.* end</user_answer>", text(sent), re.DOTALL)
+    assert request_tokens(session.body) < 3500

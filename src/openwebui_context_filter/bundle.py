@@ -3,6 +3,7 @@
 import ast
 import re
 import sys
+import textwrap
 from collections import defaultdict
 from pathlib import Path
 
@@ -10,15 +11,18 @@ from . import __version__
 
 # Each module imports only from those before it.
 MODULES = """
-    chat.cache chat.messages chat.identity chat.pictures chat.tokens chat.values
-    chat.outcomes chat.calls chat.blocks chat.rounds chat.turns
+    chat.cache chat.messages chat.identity chat.tokens chat.values chat.outcomes
+    chat.calls chat.blocks chat.rounds chat.documents chat.tables chat.turns
     settings.typed settings.valves settings.rules settings.models settings.windows
     settings.settings
     recall.index
-    steps.view steps.records steps.trim steps.pins steps.useful steps.retain steps.names
-    steps.listing steps.notes steps.images steps.words steps.lead steps.room
-    steps.sources steps.matches steps.newest steps.outline steps.loop steps.history
-    steps.documents steps.fit steps.build steps.marks steps.outgoing
+    select.selection select.pace select.pins select.select
+    render.text render.names render.listing render.notes render.words render.history
+    render.documents render.view
+    fit.room fit.newest fit.tools fit.history fit.documents fit.loop fit.claims
+    fit.matches
+    render.marks render.body
+    build
     recall.archive recall.search recall.tool
     report
     routes.overflow routes.errors routes.answers routes.transport
@@ -28,7 +32,8 @@ MODULES = """
     summary.prompt summary.judge summary.summarizer summary.table summary.store
     summary.plan summary.backlog summary.jobs summary.forecast summary.supply
     summary.showing
-    reply.worker reply.lessons reply.agent reply.setup reply.status reply.progress
+    reply.worker reply.lessons reply.agent reply.setup reply.tally reply.status
+    reply.progress
     reply.access reply.reply reply.replies reply.probe
     filter
 """
@@ -95,13 +100,12 @@ def bundle(folder: Path = PLUGIN, modules: str = MODULES) -> str:
                         raise BuildError(f"{name} is in {owners[name]} and {module}")
                 continue
             body_line = node.end_lineno or 0
-        title = f"---- {module} ".ljust(86, "-") + f"\n{ast.get_docstring(tree)}"
-        comment = "\n".join(f"# {line}".rstrip() for line in title.splitlines())
+        title = f"---- {module}: {' '.join((ast.get_docstring(tree) or '').split())}"
+        comment = textwrap.fill(title, 88, initial_indent="# ", subsequent_indent="# ")
         body = "\n".join(source.splitlines()[body_line or tree.body[0].end_lineno :])
-        gap = (
-            "\n" if body.lstrip().startswith(("def ", "async ", "class ", "@")) else ""
-        )
-        sections.append(f"{comment}\n\n{gap}{body.strip()}\n")
+        is_code = body.lstrip().startswith(("def ", "async ", "class ", "@"))
+        gap = "\n\n" if is_code else ""
+        sections.append(f"{comment}\n{gap}{body.strip()}\n")
     lines = [f"import {name}" for name in sorted(plain)]
     lines += [from_import(module, sorted(named[module])) for module in sorted(named)]
     text = "\n".join([HEADER, *lines, "", "\n\n".join(sections)])

@@ -1,10 +1,13 @@
 """One real host of each version at a time, shared by the tests and reset between them."""
 
+from functools import partial
+
 import pytest
 
 from harness.gateway import Gateway
 from harness.openwebui import NEWEST, SYSTEM_DOCUMENTS, Host
 from harness.workloads import Workload
+from tests.chats import COUNTS
 
 ALL = ["0.9.1", "0.11.0", "0.11.4", NEWEST]
 # These run only the tests that name them.
@@ -33,6 +36,7 @@ def started(request, cf):
     version = request.param.removesuffix(SYSTEM_DOCUMENTS)
     env = {"RAG_SYSTEM_CONTEXT": str(request.param in VARIANTS)}
     with Gateway() as gateway, Host(version, gateway, **env) as host:
+        host.set_valves = partial(host.set_valves, **COUNTS)
         yield host
 
 

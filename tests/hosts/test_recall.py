@@ -7,7 +7,7 @@ import re
 
 import pytest
 
-from harness.openwebui import WITH_REQUEST_HOOK, Chat
+from harness.openwebui import NEWEST, WITH_REQUEST_HOOK, Chat
 from harness.provider import said
 from harness.record import PIXEL, screenshot
 from harness.workloads import Workload, call, is_whole, play, source_code
@@ -104,5 +104,6 @@ def test_after_an_approval_the_model_gets_the_text_and_the_chat_does_not(host, g
     chat.send("Where is it?", params={"tool_approval_mode": "ask"})
     chat.resolve("call_1", "approve")
     assert FACT in said(gateway.chats[-1].messages[-1])
-    assert "shown to the model" in chat.answer()
+    # 0.11.4 saves no result at all for a call that was approved.
+    assert ("shown to the model" in chat.answer()) == (host.version == NEWEST)
     assert FACT not in chat.answer()

@@ -14,6 +14,7 @@ from ..plugin.chat.messages import Message
 from ..plugin.filter import Filter
 from .bill import Charge, Provider
 from .common import printable
+from .hooks import HostedReply, continued
 from .saved import SavedChat, SavedTurn
 
 USAGE = re.compile(r"\| (?:prompt|completion)_tokens=(\d+)")
@@ -95,30 +96,19 @@ class Player:
             "message_id": str(uuid.uuid4()),
             "tools": {name: {} for name in self.tool_names},
         }
-        opening = self.opening(turn)
-
-        async def send(plain: Message, given: Message) -> Message:
-            sent = await self.subject.request(
-                given,
-                __user__=self.user,
-                __metadata__=metadata,
-                __model__={"id": turn.model},
-            )
-            requests.append(
-                Request(self.unfiltered.charge(plain), self.filtered.charge(sent))
-            )
-            return sent
-
-        requests: list[Request] = []
-        first = await send(opening, continued(opening, []))
-        # A host builds later rounds on what the filter made of the first.
-        loop: list[Message] = []
+        given = {"__user__": self.user, "__model__": {"id": turn.model}}
+        reply = HostedReply(self.subject, __metadata__=metadata, **given)
+        opening, loop = self.opening(turn), list[Message]()
+        requests = [self.charged(opening, await reply.first_round(opening))]
         for round_ in turn.tool_rounds:
             loop += round_
-            await send(continued(opening, loop), continued(first, loop))
-        ended = {"model": turn.model, "messages": self.history + turn.messages}
-        await self.subject.outlet(ended, __user__=self.user, __metadata__=metadata)
+            sent = await reply.later_round(loop)
+            requests.append(self.charged(continued(opening, loop), sent))
+        await reply.end(self.history + turn.messages)
         return requests
+
+    def charged(self, plain: Message, sent: Message) -> Request:
+        return Request(self.unfiltered.charge(plain), self.filtered.charge(sent))
 
     def opening(self, turn: SavedTurn) -> Message:
         """An export holds no tool specs, so the tools that the chat used have names only."""
@@ -126,7 +116,3 @@ class Player:
         messages = [*self.history, turn.question]
         body = {"model": turn.model, "stream": True, "messages": messages}
         return body | {"tools": tools} if tools else body
-
-
-def continued(body: Message, messages: list[Message]) -> Message:
-    return body | {"messages": body["messages"] + messages}

@@ -21,6 +21,7 @@ REASONS = {
     "own_api": "summary_base_url is Open WebUI itself",
     "cooling_down": "the summarizer failed a moment ago",
     "withdrawn": "the chat was deleted, or its summary is no longer allowed",
+    "too_small": "the older turns cost too little to be worth removing",
     "busy": "too many summaries are queued",
     "timeout": "the summarizer is too slow",
     "unreachable": "the summarizer cannot be reached",

@@ -80,16 +80,6 @@ class Block(NamedTuple):
     def call(self) -> Call:
         return Call(self.name, self.read(self.arguments), self.read(self.result))
 
-    @property
-    def glance(self) -> Call:
-        """The call with a long result cut and only its start decoded: enough for a note."""
-        span = self.result
-        if not span or span.stop - span.start <= 4000:
-            return self.call
-        raw = self.text[span.start : span.start + 4000]
-        start = self.decode(raw[:500])
-        return Call(self.name, self.read(self.arguments), start + raw[500:])
-
 
 class Sample(NamedTuple):
     start: int

@@ -9,8 +9,10 @@ from .cache import Value
 
 Message = dict[str, Any]
 
+DATA_URL = re.compile(r"data:image/[\w.+-]{1,30};base64,[A-Za-z0-9+/=]{200,}+")
 TOOL_IMAGES = "Here are the images from the tool results above."
 FILE_TAGS = re.compile(r"\A<attached_files>\n.*?</attached_files>\s*", re.DOTALL)
+SYSTEM_ROLES = ("system", "developer")
 UNDERSTOOD = {"role": "assistant", "content": "Understood."}
 REASONING_KEYS = {"reasoning_content", "reasoning_details", "reasoning", "thinking"}
 
@@ -130,6 +132,10 @@ def is_tool_images(message: Message) -> bool:
 
 def is_question(message: Message) -> bool:
     return message.get("role") == "user" and not is_tool_images(message)
+
+
+def tool_name(tool: Message) -> str:
+    return str((tool.get("function") or tool).get("name"))
 
 
 def name_and_arguments(call: Message) -> tuple[str, str]:

@@ -7,7 +7,7 @@ from itertools import pairwise
 
 from .calls import Call
 from .messages import Message, is_empty, is_tool_images, joined, without_signatures
-from .tokens import HUNGRY
+from .tokens import DIGIT_SPLITTING
 
 CALL_KEYS = ("tool_calls", "function_call")
 
@@ -30,7 +30,7 @@ class Round:
     @cached_property
     def weight(self) -> int:
         """A rough size to place cuts by, for any model."""
-        return HUNGRY.rough(self.messages)
+        return DIGIT_SPLITTING.rough(self.messages)
 
     def edited(self, edit: Callable[[Message], Message]) -> "Round":
         """With `edit` applied to each of its messages, in their order."""

@@ -1,6 +1,8 @@
 """Sizes in tokens, in two ways: counted, or scaled up from a counted sample."""
 
+import base64
 import contextlib
+import io
 import math
 import re
 import string
@@ -23,10 +25,11 @@ from .messages import (
     reasoning_of,
     text_of,
 )
-from .pictures import pixels_of
 
 MESSAGE_TOKENS, CALL_TOKENS = 4, 12
 LEAST_IMAGE_TOKENS, USUAL_IMAGE_TOKENS = 300, 1600
+# Encrypted reasoning is billed as the text that it stands for, at this many bytes a token.
+ENCRYPTED_KEYS, ENCRYPTED_BYTES = (".data", ".signature", ".encrypted_content"), 4.9
 SLICE = 2000  # tiktoken 0.12 is quadratic in the length of one unbroken word
 PIECE = 8 * SLICE  # what is counted and remembered at once
 READ_AT_ONCE = 32  # messages
@@ -107,6 +110,22 @@ class Vocabulary:
 VOCABULARY = Vocabulary()
 
 
+PIXELS: Recent[int, int] = Recent(1024)  # by hash
+
+
+def pixels_of(url: str) -> int:
+    """0 for a link, or for data that cannot be read."""
+    if hash(url) not in PIXELS:
+        PIXELS[hash(url)] = 0
+        with contextlib.suppress(Exception):
+            from PIL import Image
+
+            data = io.BytesIO(base64.b64decode(url.partition(";base64,")[2]))
+            with Image.open(data, formats=("PNG", "JPEG", "GIF", "WEBP")) as picture:
+                PIXELS[hash(url)] = picture.width * picture.height
+    return PIXELS.get(hash(url), 0)
+
+
 def sample_of(texts: list[str]) -> str:
     """Evenly spread spots of the texts."""
     starts = list(accumulate(map(len, texts), initial=0))
@@ -145,6 +164,11 @@ class Ruler:
         tokens = max(LEAST_IMAGE_TOKENS, pixels // self.pixels_per_token)
         return min(tokens, self.most_image_tokens)
 
+    def newest_images(self, images: list[Message], tokens: int) -> list[Message]:
+        """As many as are within `tokens`."""
+        sizes = accumulate(map(self.image, reversed(images)))
+        return images[len(images) - sum(size <= tokens for size in sizes) :]
+
     def contents(self, messages: Iterable[Message]) -> tuple[list[str], int]:
         """Every text that a provider reads, and the tokens of all that is not text."""
         texts, fixed = [], 0
@@ -160,8 +184,11 @@ class Ruler:
                     texts += name_and_arguments(call)
                     fixed += CALL_TOKENS
                 if not REASONING_KEYS.isdisjoint(message):
-                    values = leaves(reasoning_of(message))
-                    texts += [value for _, value in values if isinstance(value, str)]
+                    for path, value in leaves(reasoning_of(message)):
+                        if path.endswith(ENCRYPTED_KEYS):
+                            fixed += int(len(str(value)) / ENCRYPTED_BYTES)
+                        elif isinstance(value, str):
+                            texts.append(value)
         return texts, fixed
 
     def size(self, messages: list[Message], limit: float = math.inf) -> int:
@@ -217,4 +244,4 @@ class Ruler:
         return reach
 
 
-CL100K, HUNGRY = Ruler(), Ruler(splits_digits=True)
+CL100K, DIGIT_SPLITTING = Ruler(), Ruler(splits_digits=True)

@@ -2,14 +2,18 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import NamedTuple
 
 from .blocks import Block, scrub
 from .calls import RECALL_TOOL, Call
+from .documents import Context, Hints, Source, taken_apart
 from .identity import prefixes_of, ref_of, turn_key
 from .messages import (
+    DATA_URL,
     FILE_TAGS,
+    SYSTEM_ROLES,
     UNDERSTOOD,
     Message,
     blank,
@@ -21,24 +25,6 @@ from .messages import (
 from .rounds import Round, rounds_of
 
 NO_QUESTION = {"role": "user", "content": "(The chat begins.)"}
-LONG_LOOP_ROUNDS = 5
-LEAD_IN = re.compile(
-    r"(?:(?:Now|Next|First),? )?[Ll]et(?: me|'s) .{0,160}|Now .{0,160}:"
-)
-
-
-def without_lead_in(round_: Round) -> Round:
-    """Such as "Let me run the tests.", which says nothing once its call is gone."""
-    text = text_of(round_.opener).rstrip()
-    start = max(map(text.rfind, (". ", "! ", "\n"))) + 1
-    if not round_.calls or not LEAD_IN.fullmatch(text[start:].strip()):
-        return round_
-    return replace(round_, opener=with_text(round_.opener, text[:start].rstrip()))
-
-
-def prose_of(rounds: list[Round]) -> str:
-    texts = (text_of(round_.opener) for round_ in rounds)
-    return "\n\n".join([text for text in texts if not blank(text)])
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,9 +35,7 @@ class Turn:
     question: Message
     replies: list[Message]
     status_lines: re.Pattern[str]
-    known: tuple[int, list[Round]] | None = (
-        None  # the rounds of its first so many replies
-    )
+    known: tuple[int, list[Round]] | None = None  # the rounds of so many replies
 
     @property
     def messages(self) -> list[Message]:
@@ -92,34 +76,28 @@ class Turn:
 
     @cached_property
     def answer(self) -> str:
-        return prose_of([round_ for round_, _ in self.scrubbed])
-
-    @cached_property
-    def terse(self) -> list[Round]:
-        """The same rounds, to be shown without their calls. In a long loop that came to an
-        answer, they lose the sentences that only announce a call."""
-        rounds = [round_ for round_, _ in self.scrubbed]
-        if len(rounds) < LONG_LOOP_ROUNDS or rounds[-1].calls:
-            return rounds
-        return [*map(without_lead_in, rounds[:-1]), rounds[-1]]
-
-    @cached_property
-    def gist(self) -> str:
-        return prose_of(self.terse)
+        texts = (text_of(round_.opener) for round_, _ in self.scrubbed)
+        return "\n\n".join([text for text in texts if not blank(text)])
 
     @cached_property
     def calls(self) -> list[Call]:
-        """The results of blocks are only glanced at."""
-        return self.calls_by(lambda block: block.glance)
-
-    @property
-    def whole_calls(self) -> list[Call]:
-        return self.calls_by(lambda block: block.call)
-
-    def calls_by(self, read: Callable[[Block], Call]) -> list[Call]:
         """Without recall's, which may quote what has since been deleted."""
-        calls = flat([*map(read, blocks), *r.calls] for r, blocks in self.scrubbed)
+        calls = flat(
+            [*(b.call for b in blocks), *r.calls] for r, blocks in self.scrubbed
+        )
         return [call for call in calls if call.name != RECALL_TOOL]
+
+    @cached_property
+    def requests(self) -> int:
+        return 1 + sum([bool(message.get("tool_calls")) for message in self.replies])
+
+    @cached_property
+    def weight(self) -> int:
+        """The tokens of its question and prose, roughly: a token is about four bytes in
+        any script. It reads no more of the turn than it has to."""
+        prose = "".join([text_of(m) for m in self.replies if m["role"] == "assistant"])
+        text = text_of(self.question) + (self.answer if "<details" in prose else prose)
+        return len(DATA_URL.sub("", text).encode(errors="replace")) // 4
 
     def may_call(self, is_wanted: Callable[[str], object]) -> bool:
         """A quick look at the names of its native calls, without reading the turn."""
@@ -143,8 +121,22 @@ class Turn:
 
 @dataclass(frozen=True, eq=False)
 class Chat:
+    """The host's context and a channel's thread are apart from what people wrote."""
+
     head: list[Message]
     turns: list[Turn]
+    tools: list[Message] = field(default_factory=list)
+    context: Context = Context()
+    thread: str = ""
+
+    @property
+    def asked(self) -> str:
+        return self.turns[-1].words
+
+    @cached_property
+    def documents(self) -> list[Source]:
+        sources = dict.fromkeys([*self.context.sources, Source("", self.thread)])
+        return [source for source in sources if source.body]
 
     @cached_property
     def finished(self) -> list[Turn]:
@@ -193,7 +185,7 @@ def parse(messages: list[Message], status_lines: re.Pattern[str]) -> Chat:
             replies.append(message)
         elif role == "user" and is_question(message):
             turns.append(Turn(message, replies := [], status_lines))
-        elif role in ("system", "developer"):
+        elif role in SYSTEM_ROLES:
             head.append(message)
         elif replies and role:
             replies.append(message)
@@ -201,3 +193,16 @@ def parse(messages: list[Message], status_lines: re.Pattern[str]) -> Chat:
     if unanswered and text_of(turns[0].question).startswith("# AGENTS.md"):
         head += [turns.pop(0).question, dict(UNDERSTOOD)]
     return Chat(head, turns)
+
+
+class Reading(NamedTuple):
+    """How one reply's requests are read."""
+
+    status_lines: re.Pattern[str]
+    hints: Hints
+
+
+def read(messages: list[Message], tools: list[Message], reading: Reading) -> Chat:
+    bare, context, thread = taken_apart(messages, reading.hints)
+    chat = parse(bare, reading.status_lines)
+    return Chat(chat.head, chat.turns, tools, context, thread)

@@ -5,11 +5,13 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
-from ..chat.messages import Message, dig, text_of
+from ..chat.documents import Hints
+from ..chat.messages import SYSTEM_ROLES, Message, dig, flat, text_of, tool_name
 from ..settings.rules import API_CALLER
 from .version import REQUEST_HOOK_SINCE, host_version, internal
 
 Emitter = Callable[[Message], Awaitable[object]]
+MOST_TOOLS = 128  # that OpenAI accepts
 UNSAVED = ("local:", "temporary:", "channel:")
 
 
@@ -108,45 +110,44 @@ class Caller:
         given = (self.metadata.get("sources"), body.get("files"))
         return any(given) or bool(dig(self.model, "info.meta.knowledge"))
 
-    @property
-    def typed(self) -> str:
-        """The running message before the host added documents to it."""
-        return self.first_of("base_user_prompt", "user_prompt")
+    def told(self, *keys: str) -> str | None:
+        """Hosts differ in the key. None if this one has none of them."""
+        found = [str(self.metadata[key] or "") for key in keys if key in self.metadata]
+        return found[0] if found else None
 
     @property
-    def own_system(self) -> str:
-        """The same for the system text, with the model's own prompt before it."""
-        return self.first_of("base_system_prompt", "system_prompt")
+    def own_system(self) -> str | None:
+        """The system text without documents, with the model's own prompt before it."""
+        return self.told("base_system_prompt", "system_prompt")
 
-    def first_of(self, *keys: str) -> str:
-        return str(next(filter(None, map(self.metadata.get, keys)), ""))
+    def hints(self, later_system: str, is_final: bool) -> Hints:
+        own, typed = self.own_system, self.told("base_user_prompt", "user_prompt")
+        systems = () if own is None else (own, own.removeprefix(later_system).strip())
+        texts = flat(
+            s.get("document") or () for s in self.metadata.get("sources") or ()
+        )
+        first = str(texts[0]) if texts else ""
+        return Hints(typed or None, systems, first, is_final or not self.version)
 
-    def later_system(self, head: list[Message], params: Message) -> str:
+    def later_system(self, first: Message, params: Message) -> str:
         """The model's own system prompt, which the host adds after the filters."""
-        chats_own, whole = text_of(head[0]) if head else "", self.own_system
+        chats_own = text_of(first) if first.get("role") in SYSTEM_ROLES else ""
+        whole = self.own_system or ""
         # The chat's own system text ends `whole`, and documents may follow it in the chat.
         at = whole.find(chats_own[:40]) if chats_own else -1
         if at >= 0 and chats_own.startswith(whole[at:]):
             whole = whole[:at]
         return whole.strip() or str(params.get("system") or "")
 
-    def offer(self, body: Message, spec: Message, run: object) -> Message:
-        """The body with a tool, which is registered for the host to run."""
-        entry = {spec["name"]: {"spec": spec, "callable": run}}
-        self.metadata["tools"] = (self.metadata.get("tools") or {}) | entry
-        if spec["name"] in tool_names(body):
-            return body
-        tool = {"type": "function", "function": spec}
-        return body | {"tools": [*(body.get("tools") or []), tool]}
-
     def can_offer(self, body: Message, spec: Message) -> bool:
         """Not if the name is taken, or if the tools are a client's, which would get a call
         that it cannot run."""
         runnable = self.metadata.get("tools") or {}
-        taken = spec["name"] in (*runnable, *tool_names(body))
+        tools = body.get("tools") or []
+        taken = spec["name"] in (*runnable, *map(tool_name, tools))
         ours = dig(runnable.get(spec["name"]), "spec") is spec
         clients = body.get("tools") is not None and not runnable
-        is_free = ours or not (taken or clients)
+        is_free = ours or not (taken or clients or len(tools) == MOST_TOOLS)
         return self.runs_tools and bool(body.get("stream")) and is_free
 
     async def emit(self, event: Message) -> None:
@@ -158,9 +159,3 @@ class Caller:
         if self.version >= (0, 10):
             return await internal("models.config", "Config").get(key)
         return getattr(self.request.app.state.config, old_name, None)
-
-
-def tool_names(body: Message) -> list[object]:
-    return [
-        (tool.get("function") or tool).get("name") for tool in body.get("tools") or []
-    ]

@@ -3,14 +3,14 @@
 import json
 import re
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from typing import NamedTuple
 
 from ..chat.calls import Call
 from ..chat.identity import ref_of
-from ..chat.messages import address_of, leaves, media_of, sendable, text_of
-from ..chat.pictures import DATA_URL
+from ..chat.messages import DATA_URL, address_of, leaves, media_of, sendable, text_of
 from ..chat.turns import Turn
-from ..steps.records import quoted
+from ..render.text import quoted
 from .index import Index, spans_of
 
 CHUNK_CHARACTERS = 1200
@@ -55,7 +55,7 @@ def readable(text: str) -> str:
 
 def parts_of_turn(turn: Turn) -> Iterator[Item]:
     yield Item("user", turn.words)
-    for call in turn.whole_calls:
+    for call in turn.calls:
         name = f"{quoted(call.name, 64)}({quoted(call.subject, 60)})"
         yield Item(f"arguments of {name}", decoded_arguments(call))
         yield Item(f"result of {name}", call.result)
@@ -81,7 +81,10 @@ class Archive:
         self.places: dict[str, set[int]] = {}  # the turns in which each text stands
         self.unindexed: list[Item] = []
         self.chunks: list[Chunk] = []
-        self.index = Index()
+
+    @cached_property
+    def index(self) -> Index:
+        return Index()
 
     def add(self, item: Item, turn: int = 0) -> None:
         """Also keeps the forms of it that markers and search results point to."""
@@ -110,7 +113,6 @@ class Archive:
         self.refs[number] = ref
         for part in self.turns[ref]:
             self.add(part, number)
-        self.add(Item("assistant", turn.gist, searchable=False))
         for message in (turn.question, *(round_.opener for round_ in turn.rounds)):
             self.add(Item(message["role"], text_of(message), searchable=False))
 

@@ -15,15 +15,14 @@ from ..chat.messages import (
     media_of,
     text_of,
     with_content,
+    with_text,
 )
 from ..chat.rounds import Round
 from ..chat.tokens import CL100K
 from ..chat.turns import Chat, Turn
-from ..settings.settings import Settings
+from ..render.text import quoted
+from ..render.view import RUNNING_REF, View
 from ..settings.typed import amount
-from ..steps.records import quoted
-from ..steps.sources import sources_of
-from ..steps.view import RUNNING_REF, View
 from .archive import Archive, Item, decoded_arguments
 from .search import search
 
@@ -56,7 +55,7 @@ class Recalled(NamedTuple):
 
     receipt: str
     text: str
-    image: str = ""
+    images: tuple[Message, ...] = ()
 
 
 def told(text: str) -> Recalled:
@@ -68,9 +67,8 @@ def page(item: Item, ref: str, offset: int, tokens: int) -> Recalled:
     total = len(item.text)
     if item.label == "image":
         if item.text.startswith(("data:image/", "http")):
-            return Recalled(
-                "An image was shown to the model.", "It follows.", item.text
-            )
+            image = {"type": "image_url", "image_url": {"url": item.text}}
+            return Recalled("An image was shown to the model.", "It follows.", (image,))
         return told("That is neither text nor an image.")
     if offset and offset >= total:
         return told(f"ref={ref} has only {total} characters. Give a smaller offset.")
@@ -86,24 +84,20 @@ def page(item: Item, ref: str, offset: int, tokens: int) -> Recalled:
 
 
 def shown_text(view: View) -> str:
-    calls = [*view.kept, *(call for round_ in view.rounds for call in round_.calls)]
+    calls = [*view.chosen.kept, *flat(round_.calls for round_ in view.chosen.rounds)]
     return "\n".join([*map(text_of, view.messages), *map(decoded_arguments, calls)])
 
 
 class Recall:
-    """Holds one reply's messages and nothing else, so it cannot reach another chat."""
+    """Holds one reply's last request and nothing else, so it cannot reach another chat."""
 
-    def __init__(self, settings: Settings) -> None:
-        self.settings = settings
-        # The first request is kept too, because the host builds on its cut form.
-        self.unread: list[tuple[View, Turn]] = []
+    def __init__(self) -> None:
         self.sent: View | None = None
-        self.archive: Archive | None = None
+        self.summary = ""  # as it was before any cut
+        self.archived: View | None = None
+        self.archive = Archive()
         self.answers: dict[tuple[str, str, int], Recalled] = {}
         self.lock = threading.Lock()
-
-    def follow(self, whole: View, running: Turn, sent: View) -> None:
-        self.unread, self.sent = [*self.unread[:1], (whole, running)], sent
 
     async def recall_context(
         self, query: object = None, ref: object = None, offset: object = None
@@ -116,33 +110,21 @@ class Recall:
         if not last.may_call(RECALL_TOOL.__eq__):
             return chat
         replies = flat(self.with_answers(round_).messages for round_ in last.rounds)
-        return Chat(
-            chat.head, [*chat.turns[:-1], replace(last, replies=replies, known=None)]
+        return replace(
+            chat,
+            turns=[*chat.turns[:-1], Turn(last.question, replies, last.status_lines)],
         )
 
     def with_answers(self, round_: Round) -> Round:
-        calls, pictures = [], []
-        for call in round_.calls:
-            if (
-                call.name == RECALL_TOOL
-                and call.answer
-                and RECEIPT.fullmatch(call.result)
-            ):
-                found = self.answer(
-                    *(dig(call.parsed, key) for key in RECALL_ARGUMENTS)
-                )
-                call = replace(call, answer=call.answer | {"content": found.text})
-                pictures += [found.image] if found.image else []
-            calls.append(call)
-        images = round_.images
-        if pictures:
-            parts = [
-                {"type": "image_url", "image_url": {"url": url}} for url in pictures
-            ]
-            images = with_content(
-                {"role": "user"}, TOOL_IMAGES, media_of(images or {}) + parts
-            )
-        return Round(round_.opener, tuple(calls), images, round_.remark)
+        calls, images = list(round_.calls), media_of(round_.images or {})
+        for place, call in enumerate(calls):
+            if call.name == RECALL_TOOL and RECEIPT.fullmatch(call.result):
+                found = self.answer(*(dig(call.parsed, k) for k in RECALL_ARGUMENTS))
+                answer = with_text(call.answer or {}, found.text)
+                calls[place] = replace(call, answer=answer)
+                images += found.images
+        shown = with_content({"role": "user"}, TOOL_IMAGES, images) if images else None
+        return replace(round_, calls=tuple(calls), images=shown)
 
     def answer(self, query: object, ref: object, offset: object) -> Recalled:
         """The same each time, so that later rounds repeat it."""
@@ -155,18 +137,19 @@ class Recall:
             if asked not in self.answers:
                 found = self.answers[asked] = self.looked_up(*asked)
                 # Fit may shorten it, and its marker must lead somewhere.
-                self.opened().add(
-                    Item("an earlier look-up", found.text, searchable=False)
-                )
+                self.archive.add(Item("a look-up", found.text, searchable=False))
             return self.answers[asked]
 
     def looked_up(self, query: str, ref: str, offset: int) -> Recalled:
         if not self.sent or not (query or ref):
             return told(RECALL_USAGE)
-        archive = self.opened()
-        item = archive.read(ref)
+        if self.archived is not self.sent:
+            self.take_in(self.sent)
+        item = self.archive.read(ref)
         if query:
-            text, matches = search(archive, ref, query, offset, shown_text(self.sent))
+            text, matches = search(
+                self.archive, ref, query, offset, shown_text(self.sent)
+            )
             if matches:
                 were = "match was" if matches == 1 else "matches were"
                 return Recalled(f"{matches} {were} shown to the model.", text)
@@ -174,24 +157,18 @@ class Recall:
             return told(text or f"No matches{where}. Try other or fewer keywords.")
         if not item:
             return told(f"This chat has no ref {quoted(ref, 40)}. {RECALL_USAGE}")
-        tokens = min(self.settings.window.tokens // 8, MOST_PAGE_TOKENS)
-        return page(item, ref, offset, tokens)
+        window = self.sent.chosen.settings.window.tokens
+        return page(item, ref, offset, min(window // 8, MOST_PAGE_TOKENS))
 
-    def opened(self) -> Archive:
-        archive = self.archive = self.archive or Archive()
-        unread, self.unread = self.unread, []
-        for view, running in unread:
-            for number, turn in enumerate(view.finished):
-                if turn.ref(number) not in archive.turns:
-                    archive.add_turn(turn.ref(number), number + 1, turn)
-            archive.add(Item("summary", view.summary.text, searchable=False))
-            for source in sources_of(view, self.settings):
-                names = re.findall(r' name="([^"]*)"', source.opening)
-                label = f"document {quoted(names[0], 60)}" if names else "document"
-                archive.add(Item(label, source.body))
-            # Without the question's words, which would be their own best match.
-            unasked = {"role": "user", "content": media_of(running.question)}
-            archive.add_turn(
-                RUNNING_REF, len(view.finished) + 1, replace(running, question=unasked)
-            )
-        return archive
+    def take_in(self, view: View) -> None:
+        archive, chat, self.archived = self.archive, view.chosen.chat, view
+        for index, turn in enumerate(chat.finished):
+            if turn.ref(index) not in archive.turns:
+                archive.add_turn(turn.ref(index), index + 1, turn)
+        archive.add(Item("summary", self.summary, searchable=False))
+        for source in chat.documents:
+            archive.add(Item(f"document {quoted(source.name, 60)}", source.body))
+        # Without the question's words, which would be their own best match.
+        unasked = {"role": "user", "content": media_of(chat.running.question)}
+        running = replace(chat.running, question=unasked)
+        archive.add_turn(RUNNING_REF, len(chat.finished) + 1, running)

@@ -32,5 +32,5 @@ class Access:
             return Skip("bad_valves", cause=problems[0])
         if any(map(globs(valves.no_summary_models).match, model.names)):
             return Skip("no_summary_models")
-        is_same = valves.summary_model == self.settings.valves.summary_model
-        return None if is_same and valves.mode != "off" else Skip("withdrawn")
+        is_unchanged = valves.summary_model == self.settings.valves.summary_model
+        return None if is_unchanged and valves.mode != "off" else Skip("withdrawn")

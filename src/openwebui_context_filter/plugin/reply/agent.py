@@ -16,8 +16,6 @@ from ..chat.turns import Chat, Turn
 from ..host.caller import Caller
 from ..host.facts import Facts
 from ..settings.settings import Settings
-from ..steps.sources import typed_question
-from ..steps.view import Memory, View
 
 # A runtime may drop a session overnight, and would then get one message with no history.
 PAUSE_SECONDS, TICKET_SECONDS = 6 * 3600.0, 7 * 86_400.0
@@ -64,14 +62,11 @@ async def session_at(place: str, facts: Facts) -> Session | None:
     return Session(*json.loads(stored)) if stored else None
 
 
-def running_words(chat: Chat, settings: Settings, caller: Caller) -> str:
-    """The question as the next request will show it, without the host's documents."""
-    if chat.running is not chat.turns[-1]:
-        return chat.running.words
+def running_words(chat: Chat, caller: Caller) -> str:
+    """The question as the next request will show it."""
     typed = dig(caller.metadata, "user_message.content")
-    if isinstance(typed, str):
-        return typed
-    return typed_question(View.of(chat, Memory(), ""), settings)
+    is_told = isinstance(typed, str) and chat.running is chat.turns[-1]
+    return str(typed) if is_told else chat.running.words
 
 
 def places_of(chat: Chat, settings: Settings, caller: Caller) -> tuple[str, str]:
@@ -85,7 +80,7 @@ def places_of(chat: Chat, settings: Settings, caller: Caller) -> tuple[str, str]
     # A reply's id is of use only if the next request names it as its parent.
     asked = caller.metadata.get("user_message") or {}
     own_id, parent_id = caller.message_id if asked else "", asked.get("parentId") or ""
-    words = running_words(chat, settings, caller)
+    words = running_words(chat, caller)
     here = place(chat.prefixes[-1], chat.running, words, own_id)
     if not chat.finished:
         return "", here

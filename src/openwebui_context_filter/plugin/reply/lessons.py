@@ -1,53 +1,44 @@
 """Windows that a refused request has proved."""
 
 import logging
+from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 from ..chat.identity import digest
 from ..chat.messages import Message
-from ..chat.turns import Chat
+from ..fit.room import everything
 from ..host.caller import Caller
 from ..host.facts import Facts
+from ..render.view import View
 from ..report import log
 from ..routes.overflow import LEAST_LIMIT, excess_in, is_quoted
+from ..select.selection import Selection
 from ..settings.models import Model
 from ..settings.settings import Settings
-from ..settings.windows import GUESSED, LEARNED, Window
+from ..settings.windows import GUESSED, LEARNED, LessonKeys, Window
 
 LESSON_SECONDS = 86_400.0
 MOST_MISCOUNT = 1.5  # how many tokens a provider may count for each of ours
 
 
 class Lesson(NamedTuple):
-    window: Window
-    helps: bool  # whether the same request would fit it at the next try
-
-
-class LessonKeys(NamedTuple):
-    of_model: str  # for a limit that the provider stated
-    of_user: str  # for one that this user could have made up
-    of_chat: str  # for a guess
+    retry: Selection  # what the next try would send, in the window that was learned
+    helps: bool
 
 
 def lesson_keys(
-    caller: Caller, model: Model, reported: Window, chat: Chat | None
+    caller: Caller, model: Model, reported: Window, opening: str
 ) -> LessonKeys:
     """They hold the window that a lesson corrects, so it is void once that has changed.
     A direct connection's model is its user's alone, and temporary chats share an id."""
     base, user = str(model.entry.get("id") or model.ids[:1]), caller.user_id
     owner = user if caller.metadata.get("direct") else ""
-    opening = chat.turns[0].words[-200:] if chat else ""
     scopes = ((owner,), (user,), (user, caller.chat_id, opening))
     return LessonKeys(*(digest("window", base, str(reported), *s) for s in scopes))
 
 
-async def lowered_by_lessons(window: Window, keys: LessonKeys, facts: Facts) -> Window:
-    lessons = zip(await facts.get(*keys), (LEARNED, LEARNED, GUESSED))
-    taught = [Window(int(tokens), source) for tokens, source in lessons if tokens]
-    return min([window, *taught], key=lambda each: each.tokens)
-
-
-def lesson_of(error: str, sent: list[Message], settings: Settings) -> Window | None:
+def proved_window(error: str, sent: list[Message], settings: Settings) -> Window | None:
     """What a provider's error proves of the window, given the request that it refused."""
     model, window = settings.model, settings.window
     if not (excess := excess_in(error, model.reply_cap)):
@@ -78,10 +69,26 @@ def lesson_of(error: str, sent: list[Message], settings: Settings) -> Window | N
     )
 
 
-async def learn(
-    lesson: Window, keys: LessonKeys, is_trusted: bool, facts: Facts
-) -> None:
-    stated = keys.of_model if is_trusted else keys.of_user
-    key = stated if lesson.source == LEARNED else keys.of_chat
-    await facts.set(key, str(lesson.tokens), LESSON_SECONDS)
-    log("window_learned", logging.WARNING, **lesson._asdict())
+def lesson_of(
+    error: str,
+    sent: list[Message],
+    settings: Settings,
+    retry: Callable[[Settings], View],
+) -> Lesson | None:
+    if not (window := proved_window(error, sent, settings)):
+        return None
+    view = retry(replace(settings, window=window))
+    differs = everything(view) != sent or settings.shared_reply_cap > 0
+    return Lesson(view.chosen, differs and not view.chosen.is_too_large)
+
+
+async def learn(lesson: Lesson, is_logged: bool, caller: Caller, facts: Facts) -> bool:
+    """A guess is kept only where someone is told of it, and if it would help."""
+    window, keys = lesson.retry.settings.window, lesson.retry.settings.lessons
+    key = keys.of_model if is_logged or caller.is_admin else keys.of_user
+    if window.source == GUESSED:
+        key = keys.of_chat if lesson.helps and caller.chat_id else ""
+    if key:
+        await facts.set(key, str(window.tokens), LESSON_SECONDS)
+        log("window_learned", logging.WARNING, **window._asdict())
+    return bool(key)

@@ -11,7 +11,7 @@ from ..host.caller import Caller
 from ..host.catalog import builtin_tool_specs, model_named
 from ..host.routing import route_for
 from ..report import Fallback
-from ..routes.route import Habits
+from ..routes.route import GatewayQuirks
 from ..settings.models import Model
 from ..settings.rules import rules_for
 from ..settings.valves import Valves
@@ -58,7 +58,7 @@ async def tool_tokens(caller: Caller, model: Model) -> int:
 async def model_report(
     caller: Caller, site: Valves, model: Model, worker: Worker
 ) -> Message:
-    window, _ = await window_for(site, model, caller, worker, None)
+    window, _ = await window_for(site, model, caller, worker, "", False)
     rules = rules_for(site, model.names).values()
     own = {rule.valve: rule.value for rule in rules}
     return window._asdict() | {
@@ -75,7 +75,7 @@ async def trial(
     started = time.monotonic()
     try:
         route = await route_for(caller, valves, model, worker.servers)
-        summarizer = Summarizer(route, Habits(route.window), Guess(), valves)
+        summarizer = Summarizer(route, GatewayQuirks(route.window), Guess(), valves)
         async with asyncio.timeout(max(10, valves.summary_timeout_seconds)):
             await summarizer.fold("", PROBE_CHAT, 40)
     except (Fallback, TimeoutError) as error:

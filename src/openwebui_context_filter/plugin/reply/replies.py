@@ -85,7 +85,13 @@ class Replies:
         if reply and reply.settings.is_final == final:
             await reply.take_in(body)
         else:
-            reply = await Reply.begin(body, caller, site, self.worker, final, reply)
+            earlier, reply = reply, await Reply.begin(
+                body, caller, site, self.worker, final
+            )
+            if earlier:  # a script has called `inlet` too, and passes on its result
+                reply.status, reply.session = earlier.status, earlier.session
+                reply.progress = earlier.progress
+                await reply.take_in(body)
             self.follow(reply)
             await reply.supply.open(reply.progress.chat)
         return await reply.filtered(body)

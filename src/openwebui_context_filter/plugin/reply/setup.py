@@ -3,10 +3,9 @@
 import asyncio
 import logging
 
-from ..chat.messages import Message, text_of
-from ..chat.turns import Chat
+from ..chat.messages import Message, dig, text_of
 from ..host.caller import Caller
-from ..host.catalog import listed, listed_names
+from ..host.catalog import listed, listed_names, model_of
 from ..host.routing import is_same
 from ..recall.tool import RECALL_SPEC
 from ..report import log
@@ -14,9 +13,9 @@ from ..settings.models import Model
 from ..settings.rules import bad_lines, idle_patterns, valves_for
 from ..settings.settings import Settings
 from ..settings.valves import Valves, checked
-from ..settings.windows import Window, window_of
+from ..settings.windows import GUESSED, LEARNED, LessonKeys, Window, window_of
 from .agent import AGENT_VALVES
-from .lessons import lesson_keys, lowered_by_lessons
+from .lessons import lesson_keys
 from .worker import Worker
 
 BULKY_FIELDS = ("messages", "tools", "files", "metadata")
@@ -46,30 +45,31 @@ async def problems_of(site: Valves, model: Model, caller: Caller) -> list[str]:
 
 
 async def window_for(
-    site: Valves, model: Model, caller: Caller, worker: Worker, chat: Chat | None
-) -> tuple[Window, Window]:
-    """The window in force, and the one that it was before any lesson. With no `chat`, no
-    request to the model follows."""
-    served = await worker.servers.served(caller, model, may_load=bool(chat))
+    site: Valves,
+    model: Model,
+    caller: Caller,
+    worker: Worker,
+    opening: str,
+    is_used: bool,
+) -> tuple[Window, LessonKeys]:
+    """`opening` tells conversations apart. `is_used` says that a request follows."""
+    served = await worker.servers.served(caller, model, may_load=is_used)
     reported = window_of(model, checked(site)[0], served, caller.patterns)
-    keys = lesson_keys(caller, model, reported, chat)
-    return await lowered_by_lessons(reported, keys, worker.facts), reported
+    keys = lesson_keys(caller, model, reported, opening)
+    lessons = zip(await worker.facts.get(*keys), (LEARNED, LEARNED, GUESSED))
+    taught = [Window(int(tokens), source) for tokens, source in lessons if tokens]
+    return min([reported, *taught], key=lambda window: window.tokens), keys
 
 
 async def settings_for(
-    site: Valves,
-    model: Model,
-    chat: Chat,
-    body: Message,
-    caller: Caller,
-    worker: Worker,
-    final: bool,
+    site: Valves, body: Message, caller: Caller, worker: Worker, final: bool
 ) -> Settings:
+    model, messages = await model_of(caller, caller.model, body), body["messages"]
     valves, _ = valves_of(site, model, caller)
-    window, reported = await window_for(
-        site, model, caller, worker, None if valves.mode == "off" else chat
+    opening = next((text_of(m)[-200:] for m in messages if m.get("role") == "user"), "")
+    window, lessons = await window_for(
+        site, model, caller, worker, opening, valves.mode != "off"
     )
-    messages = body["messages"]
     characters = await asyncio.to_thread(sum, map(len, map(text_of, messages)))
     oversize = characters > MOST_CHARACTERS or len(messages) > MOST_MESSAGES
     if oversize:
@@ -86,7 +86,7 @@ async def settings_for(
         valves,
         model,
         window,
-        reported,
+        lessons,
         is_final=final,
         has_tools=has_tools,
         # Bedrock refuses calls in the history of a request that has no tools.
@@ -95,9 +95,8 @@ async def settings_for(
         has_documents=caller.has_documents(body),
         is_oversize=oversize,
         restores_cap=() < caller.version <= (0, 11, 0) and bool(model.address),
-        later_system=caller.later_system(chat.head, model.params),
+        later_system=caller.later_system(messages[0], model.params),
         headroom=headroom if caller.version and not final else 0,
-        typed=caller.typed,
-        own_system=caller.own_system,
+        forced_tool=str(dig(body, "tool_choice.function.name")),
         parameters=str({k: v for k, v in body.items() if k not in BULKY_FIELDS}),
     )

@@ -1,31 +1,20 @@
 """The status line: what happened, in a user's words, with the news first."""
 
 import math
-from collections import Counter
-from typing import NamedTuple
 
-from ..chat.messages import Message
+from ..chat.messages import Message, text_of
 from ..host.caller import Caller
+from ..render.documents import percent_shown
 from ..report import Fallback, counted, short
+from ..select.selection import Selection
 from ..settings.rules import rules_for
 from ..settings.settings import Settings
 from ..settings.windows import GUESSED, Window
-from ..steps.view import Event, View
 from .lessons import Lesson
+from .tally import Tally
 
 NOTABLE_TOKENS = 1000
 MOST_EVENTS = 3  # each makes the host rewrite the whole chat
-PART_SHOWN = "only part of the attached text shown"
-TOO_LARGE = "Too large for the {}: shorten your message, files, system prompt or tools."
-
-
-class Report(NamedTuple):
-    """Of one request. The sizes are tokens, tools included."""
-
-    view: View
-    before: int
-    after: int
-    fallback: Fallback | None
 
 
 def status_event(text: str, done: bool = True) -> Message:
@@ -38,25 +27,48 @@ def window_words(window: Window, is_admin: bool) -> str:
     return f"{words} (set context_window)" if is_unset else words
 
 
-def losses(report: Report) -> dict[str, str]:
+def too_large_line(chosen: Selection, is_admin: bool) -> str:
+    """Its advice is about the largest of the parts that are never cut."""
+    chat, settings = chosen.chat, chosen.settings
+    sizes = {
+        "shorten your message": len(chat.asked),
+        "remove a file": sum(len(source.body) for source in chat.documents),
+        "shorten the system prompt": len(
+            "".join(map(text_of, chat.head)) + settings.later_system
+        ),
+    }
+    if settings.window.cuts_documents:
+        del sizes["remove a file"]
+    advice = max(sizes, key=sizes.__getitem__)
+    return f"Too large for the {window_words(settings.window, is_admin)}: {advice}."
+
+
+def losses(tally: Tally) -> dict[str, str]:
     """By kind, the gravest first."""
-    turns, events = report.view.left_out_turns, Counter(report.view.events)
-    percent, texts = events[Event.DOCUMENT_PERCENT_SHOWN], events[Event.TEXTS_SHORTENED]
-    images = events[Event.IMAGES_LEFT_OUT] + events[Event.OLD_IMAGES_LEFT_OUT]
-    in_loop, pastes = (
-        events[Event.LOOP_RESULTS_LEFT_OUT],
-        events[Event.MESSAGES_SHORTENED],
+    chosen, percent = tally.chosen, percent_shown(tally.chosen)
+    turns, texts, in_loop = (
+        chosen.left_out_turns,
+        chosen.shortened_texts,
+        len(chosen.cut_calls),
     )
-    is_notable = in_loop or report.before - report.after >= NOTABLE_TOKENS
-    results = in_loop + events[Event.OLD_RESULTS_LEFT_OUT] if is_notable else 0
-    results_kind = "loop" if in_loop else "results"
+    is_notable = in_loop or tally.before - tally.after >= NOTABLE_TOKENS
+    results, tools = in_loop + tally.results if is_notable else 0, len(tally.tools)
     found = [
         ("turns", turns, f"{counted(turns, 'earlier turn')} left out"),
-        ("document", percent, f"{PART_SHOWN}, about {percent}%"),
-        ("pastes", pastes, f"{pastes} of your earlier messages shortened"),
+        (
+            "document",
+            percent,
+            f"only part of the attached text shown, about {percent}%",
+        ),
+        ("tools", tools, f"{tools} of {len(chosen.chat.tools)} tools left out"),
+        ("pastes", tally.pastes, f"{tally.pastes} of your earlier messages shortened"),
         ("texts", texts, f"{counted(texts, 'long text')} shortened"),
-        ("images", images, f"{counted(images, 'image')} left out"),
-        (results_kind, results, f"{counted(results, 'older tool result')} left out"),
+        ("images", tally.images, f"{counted(tally.images, 'image')} left out"),
+        (
+            "loop" if in_loop else "results",
+            results,
+            f"{counted(results, 'older tool result')} left out",
+        ),
     ]
     return {kind: words for kind, number, words in found if number}
 
@@ -70,44 +82,39 @@ def fallback_words(why: Fallback, is_admin: bool) -> str:
     return f"no new summary: {why if is_plain else 'the summarizer is not available'}"
 
 
-def news_of(report: Report, settings: Settings, is_admin: bool) -> dict[str, str]:
+def news_of(tally: Tally, is_admin: bool) -> dict[str, str]:
     """By kind. Empty if nothing is worth telling."""
-    view, why = report.view, report.fallback
-    lost, news = losses(report), {}
-    was_cut = Event.CUT_TO_FIT in view.events or "document" in lost
-    if lost or was_cut:
+    chosen, settings, why = tally.chosen, tally.chosen.settings, tally.fallback
+    lost, news = losses(tally), {}
+    if lost or chosen.is_cut:
         words = ", ".join(lost.values()) or "older parts shortened"
-        if was_cut:
+        if chosen.is_cut:
             words += f" to fit the {window_words(settings.window, is_admin)}"
-        if settings.has_recall_tool:
+        if settings.has_recall_tool and lost.keys() != {"tools"}:
             words += "; the model can look up the rest"
-        news[" ".join([*lost, "cut" if was_cut else ""])] = words
+        news[" ".join([*lost, "cut" if chosen.is_cut else ""])] = words
     is_in_warning = is_admin and why and why.reason in ("bad_valves", "model_unknown")
     if why and not why.is_wanted and not is_in_warning:
         news["fallback"] = fallback_words(why, is_admin)
     if settings.is_oversize:
         news["oversize"] = "past the size limit, so nothing is summarized or searched"
-    if view.summary.text:
-        news["summary"] = f"{counted(view.summary.turns, 'turn')} summarized"
+    if chosen.summary.text:
+        news["summary"] = f"{counted(chosen.summary.turns, 'turn')} summarized"
     return news
 
 
-def lesson_line(lesson: Lesson, settings: Settings, is_admin: bool) -> str:
-    window = lesson.window
+def lesson_line(lesson: Lesson, is_admin: bool) -> str:
+    settings = lesson.retry.settings
+    window, size = settings.window, f"{short(settings.window.tokens)} tokens"
     if not lesson.helps:
-        return TOO_LARGE.format(window_words(window, is_admin))
-    size = f"{short(window.tokens)} tokens"
+        return too_large_line(lesson.retry, is_admin)
     if window.source == GUESSED:
         return f"Try again: as a guess, this chat will now be fitted to {size}."
-    line = f"Try again: this model takes only {size}."
     rule = rules_for(settings.valves, settings.model.names).get("context_window")
     where = f"above line {rule.line} of" if rule else "to"
     lasting = f'"{settings.model.ids[0]}: context_window={window.tokens}"'
-    return (
-        f"{line} To keep this, add {lasting} {where} Model Settings."
-        if is_admin
-        else line
-    )
+    advice = f" To keep this, add {lasting} {where} Model Settings." if is_admin else ""
+    return f"Try again: this model takes only {size}.{advice}"
 
 
 class Status:
@@ -132,17 +139,19 @@ class Status:
         if self.settings.valves.show_status and not self.events:
             await self.say("Summarizing earlier turns…", done=False)
 
-    async def update(self, report: Report | None) -> None:
+    async def update(self, tally: Tally | None) -> None:
         """None is for a request that went out as it came."""
         is_admin, figures = self.caller.is_admin, []
         news: dict[str, str] = {}
-        if report and Event.TOO_LARGE in report.view.events:
-            window = window_words(self.settings.window, is_admin)
-            news = {"too large": TOO_LARGE.format(window)}
-        elif report and self.settings.valves.show_status:
-            news = news_of(report, self.settings, is_admin)
-            before, after = short(report.before), short(report.after)
-            if news and report.after < report.before and before != after:
+        if tally and tally.chosen.is_too_large:
+            news = {"too large": too_large_line(tally.chosen, is_admin)}
+        elif tally and self.settings.valves.show_status:
+            news, before, after = (
+                news_of(tally, is_admin),
+                short(tally.before),
+                short(tally.after),
+            )
+            if news and tally.after < 0.95 * tally.before and before != after:
                 figures = [f"{before} → {after} tokens"]
         self.latest = " · ".join([*self.warning, *news.values(), *figures])
         is_new = not self.events or not self.kinds.issuperset(news)
@@ -154,7 +163,7 @@ class Status:
 
     async def close(self, lesson: Lesson | None = None) -> None:
         if lesson:
-            self.latest = lesson_line(lesson, self.settings, self.caller.is_admin)
+            self.latest = lesson_line(lesson, self.caller.is_admin)
         elif self.is_waiting:
             self.latest = "Stopped while summarizing earlier turns"
         if self.latest not in ("", self.shown):

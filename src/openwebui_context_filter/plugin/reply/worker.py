@@ -1,9 +1,9 @@
 """What the replies of one process share."""
 
 import asyncio
+import contextvars
 import weakref
 from collections.abc import Callable, Coroutine
-from contextvars import Context
 from typing import Any
 
 from ..host.caller import Caller
@@ -46,7 +46,7 @@ class Worker:
             self.spawn(lambda: save_migrated_valves(caller))
             sweep = sweep_while_loaded(weakref.ref(self))
             # Its log lines are not about the chat that happened to start it.
-            self.sweeper = asyncio.create_task(sweep, context=Context())
+            self.sweeper = asyncio.create_task(sweep, context=contextvars.Context())
 
 
 async def sweep_while_loaded(loaded: Callable[[], Worker | None]) -> None:

@@ -8,22 +8,22 @@ from typing import Any
 from ..chat.messages import Message
 from .answers import Answer, chat_text, read_answer, responses_text
 from .errors import Overflow, failure_of
-from .route import Habits, Question, Route
+from .route import GatewayQuirks, Question, Route
 from .transport import Address, fetch
 
 STREAM_ONLY = re.compile("stream.{0,20}(must be|only|true)", re.IGNORECASE)
 
 
-def adapted(habits: Habits, refusal: str) -> bool:
+def adapted(quirks: GatewayQuirks, refusal: str) -> bool:
     """Whether the refusal names a parameter that can be sent another way."""
     if isinstance(failure_of(400, {}, refusal), Overflow):
         return False
-    if habits.cap_name == "max_tokens" and "max_completion_tokens" in refusal:
-        habits.cap_name = "max_completion_tokens"
-    elif habits.cap_name and re.search("nsupported.{0,20}max_output_tokens", refusal):
-        habits.cap_name = ""
-    elif not habits.stream and STREAM_ONLY.search(refusal):
-        habits.stream = True
+    if quirks.cap_name == "max_tokens" and "max_completion_tokens" in refusal:
+        quirks.cap_name = "max_completion_tokens"
+    elif quirks.cap_name and re.search("nsupported.{0,20}max_output_tokens", refusal):
+        quirks.cap_name = ""
+    elif not quirks.stream and STREAM_ONLY.search(refusal):
+        quirks.stream = True
     else:
         return False
     return True
@@ -38,20 +38,20 @@ class ChatRoute(Route):
     def identity(self) -> tuple[object, ...]:
         return *super().identity, self.address.url
 
-    def payload(self, question: Question, habits: Habits) -> Message:
-        return {"messages": question.messages, habits.cap_name: question.cap}
+    def payload(self, question: Question, quirks: GatewayQuirks) -> Message:
+        return {"messages": question.messages, quirks.cap_name: question.cap}
 
     def text(self, events: list[Any]) -> tuple[str, str]:
         return chat_text(events)
 
-    async def ask(self, question: Question, habits: Habits) -> Answer:
+    async def ask(self, question: Question, quirks: GatewayQuirks) -> Answer:
         while True:
-            common = self.params | {"model": self.model, "stream": habits.stream}
-            payload = common | self.payload(question, habits)
+            common = self.params | {"model": self.model, "stream": quirks.stream}
+            payload = common | self.payload(question, quirks)
             response, body = await fetch(self.address, payload)
             if response.is_success:
                 return await asyncio.to_thread(read_answer, body, self.text)
-            if response.status_code not in (400, 422) or not adapted(habits, body):
+            if response.status_code not in (400, 422) or not adapted(quirks, body):
                 raise failure_of(
                     response.status_code, response.headers, body, question.cap
                 )
@@ -60,8 +60,8 @@ class ChatRoute(Route):
 class ResponsesRoute(ChatRoute):
     name = "responses"
 
-    def payload(self, question: Question, habits: Habits) -> Message:
-        cap = {"max_output_tokens": question.cap} if habits.cap_name else {}
+    def payload(self, question: Question, quirks: GatewayQuirks) -> Message:
+        cap = {"max_output_tokens": question.cap} if quirks.cap_name else {}
         texts = {"instructions": question.system, "input": question.messages[1:]}
         return texts | {"store": False} | cap
 
@@ -72,6 +72,6 @@ class ResponsesRoute(ChatRoute):
 class OllamaRoute(ChatRoute):
     name = "ollama"
 
-    def payload(self, question: Question, habits: Habits) -> Message:
+    def payload(self, question: Question, quirks: GatewayQuirks) -> Message:
         options = self.params.get("options", {}) | {"num_predict": question.cap}
         return {"messages": question.messages, "options": options}

@@ -17,7 +17,7 @@ from pydantic import BaseModel
 from ..report import Fallback
 from .answers import Answer, chat_text, read_answer
 from .errors import failure_of
-from .route import Habits, Question, Route
+from .route import GatewayQuirks, Question, Route
 from .transport import MOST_ANSWER_BYTES
 
 # Set while a pipe summarizes, so that one which calls the host's chat is not filtered.
@@ -87,7 +87,7 @@ class PipeRoute(Route):
     name = "pipe"
     pipe: Callable[..., Any] = field(repr=False)
 
-    async def ask(self, question: Question, habits: Habits) -> Answer:
+    async def ask(self, question: Question, quirks: GatewayQuirks) -> Answer:
         body = self.params | {"model": self.model, "messages": question.messages}
         body |= {"stream": False, "max_tokens": question.cap}
         pieces, size, token = [], 0, SUMMARIZING.set(True)

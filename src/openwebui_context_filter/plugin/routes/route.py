@@ -26,7 +26,7 @@ class Question(NamedTuple):
 
 
 @dataclass
-class Habits:
+class GatewayQuirks:
     """What a gateway has said of itself. All chats share it."""
 
     window: int
@@ -49,4 +49,4 @@ class Route(ABC):
         return self.name, self.model, self.window
 
     @abstractmethod
-    async def ask(self, question: Question, habits: Habits) -> Answer: ...
+    async def ask(self, question: Question, quirks: GatewayQuirks) -> Answer: ...

@@ -4,9 +4,10 @@ from dataclasses import dataclass, replace
 
 from ..chat.tokens import Ruler
 from .models import Model
-from .typed import globs
 from .valves import Valves
-from .windows import Window
+from .windows import LessonKeys, Window
+
+MATCH_TOKENS, NOTE_CHARACTERS = 1700, 3000
 
 
 @dataclass(frozen=True)
@@ -14,10 +15,8 @@ class Settings:
     valves: Valves
     model: Model
     window: Window
-    reported: Window | None = None  # the window before any lesson lowered it
-    is_final: bool = (
-        True  # whether the body is as it will be sent, as it is not at `inlet`
-    )
+    lessons: LessonKeys = LessonKeys()
+    is_final: bool = True  # at `inlet`, the body is not yet as it will be sent
     has_tools: bool = False
     keeps_chosen_calls: bool = True  # those that keep_tools and keep_tool_turns name
     has_recall_tool: bool = False
@@ -26,8 +25,7 @@ class Settings:
     restores_cap: bool = False  # whether the host puts a model's own max_tokens back
     later_system: str = ""  # the model's own prompt, which the host adds afterwards
     headroom: int = 0  # tokens for the tools and results that it adds afterwards
-    typed: str = ""  # the running message without what the host added, if it tells
-    own_system: str = ""  # the same for the system text
+    forced_tool: str = ""
     parameters: str = ""  # the request's other fields, which an error may quote
 
     @property
@@ -48,10 +46,12 @@ class Settings:
         return 0 if is_apart else self.model.reply_cap
 
     @property
-    def searches_for_model(self) -> bool:
-        barred = self.valves.recall == "never" or self.is_oversize
-        return not barred and not self.has_recall_tool
+    def match_tokens(self) -> int:
+        """For what the filter looks up by itself, where the model has no tool for that."""
+        is_barred = self.valves.recall == "never" or self.is_oversize
+        allowed = min(MATCH_TOKENS, self.window.tokens // 10)
+        return 0 if is_barred or self.has_recall_tool else allowed
 
-    def pins(self, tool: str) -> bool:
-        chosen = self.keeps_chosen_calls and globs(self.valves.keep_tools).match(tool)
-        return bool(chosen) or (self.has_tools and tool == "view_skill")
+    @property
+    def note_characters(self) -> int:
+        return min(NOTE_CHARACTERS, self.window.tokens // 16)

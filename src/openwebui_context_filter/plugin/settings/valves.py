@@ -71,12 +71,12 @@ class Valves(BaseModel):
     max_recent_turns: int = valve(
         20,
         "The most earlier turns that are sent with their replies. Older ones are "
-        "summarized or left out. Higher costs more.",
+        "summarized or left out; at Default, only once that saves much.",
     )
     compress_trigger_turns: int = valve(
         10,
-        "Summarize when more than this many turns are not yet in the summary. Lower "
-        "means shorter requests, but more summary calls and cache misses.",
+        "Summarize when more than this many turns are not yet in the summary; at "
+        "Default, only once that saves much.",
     )
     token_budget: int = valve(
         30_000,
@@ -94,10 +94,9 @@ class Valves(BaseModel):
         "the window, after their turns are summarized or left out. 0 keeps none.",
     )
     keep_tool_tokens: int = valve(
-        3000,
-        "Tool calls and results of earlier turns stay, up to this many tokens in all. "
-        "Higher means larger requests, but the model has to look up less. 0 removes "
-        "them all.",
+        12_000,
+        "Tool calls, results and reasoning of earlier turns stay, up to this many tokens "
+        "in all; at Default, fewer in a chat with many calls a turn. 0 removes them all.",
     )
     keep_tool_turns: int = valve(
         0,

@@ -61,6 +61,14 @@ class Window(NamedTuple):
         return self.source != ASSUMED
 
 
+class LessonKeys(NamedTuple):
+    """Where a window is stored that an error has taught."""
+
+    of_model: str = ""  # for a limit that the provider stated
+    of_user: str = ""  # for one that this user could have made up
+    of_chat: str = ""  # for a guess
+
+
 class Served(NamedTuple):
     """What a local server says of a model. 0 is for what it does not say."""
 

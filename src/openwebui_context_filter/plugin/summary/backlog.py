@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from ..steps.names import CARRIED_CHARACTERS, carried_names
+from ..render.names import CARRIED_CHARACTERS, carried_names
 from .plan import Plan
 from .prompt import transcript
 from .summarizer import MOST_PIECE_TOKENS

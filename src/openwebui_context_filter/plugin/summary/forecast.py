@@ -1,6 +1,8 @@
 """What the next request may look like, so that its summary can be made before it comes."""
 
-from ..chat.messages import Message, flat, with_text
+from dataclasses import replace
+
+from ..chat.messages import Message, flat
 from ..chat.tokens import CL100K
 from ..chat.turns import Chat, Turn
 from ..settings.settings import Settings
@@ -27,13 +29,12 @@ def next_plans(chat: Chat, answer: str | None, settings: Settings) -> list[Plan]
     and a low one, and a summary covers that turn only if nothing else will do. An answer
     that was not told is taken to be like the one before."""
     *earlier, last = chat.turns
-    typed, coming = settings.typed, next_turn(chat, settings)
-    question = with_text(last.question, typed) if typed else last.question
+    coming = next_turn(chat, settings)
 
     def ended(text: str) -> Chat:
         end: Message = {"role": "assistant", "content": text}
-        answered = Turn(question, [*last.replies, end], last.status_lines)
-        return Chat(chat.head, [*earlier, answered, coming])
+        answered = Turn(last.question, [*last.replies, end], last.status_lines)
+        return replace(chat, turns=[*earlier, answered, coming])
 
     likely = (earlier[-1].answer if earlier else "") if answer is None else answer
     high, low = ended(likely + PADDING), ended(likely)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ..chat.cache import Recent
 from ..report import Fallback, Skip, log, log_error, log_fallback
-from ..routes.route import Habits, Route
+from ..routes.route import GatewayQuirks, Route
 from .backlog import Backlog
 from .plan import NO_SUMMARY, Plan
 from .prompt import wanted_words
@@ -49,7 +49,7 @@ class Jobs:
         self.store = store
         self.running: dict[tuple[Scope, str], Job] = {}
         self.calls = asyncio.Semaphore(MOST_CALLS)
-        self.habits: Recent[object, Habits] = Recent(64)
+        self.quirks: Recent[object, GatewayQuirks] = Recent(64)
         # Also by valves, so that correcting one ends the cool-down.
         self.setbacks: Recent[object, Recent[str, Setback]] = Recent(1024)
 
@@ -109,8 +109,8 @@ class Jobs:
         scope, plan, route = order.scope, order.plan, await order.route()
         # Learned anew each hour, so that a passing limit does not shrink pieces for good.
         key = route.identity, time.time() // 3600
-        habits = self.habits[key] = self.habits.get(key) or Habits(route.window)
-        summarizer = Summarizer(route, habits, guess, plan.settings.valves, order.check)
+        quirks = self.quirks[key] = self.quirks.get(key) or GatewayQuirks(route.window)
+        summarizer = Summarizer(route, quirks, guess, plan.settings.valves, order.check)
         async with self.store.lease(scope):
             await self.store.load(scope)
             known = self.store.on_branch(scope, plan.prefixes)

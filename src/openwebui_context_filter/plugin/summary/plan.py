@@ -6,8 +6,9 @@ from typing import NamedTuple
 from ..chat.messages import Message, flat
 from ..chat.tokens import CL100K
 from ..chat.turns import Chat
+from ..render.text import without_pictures
+from ..select.pace import count_acts
 from ..settings.settings import Settings
-from ..steps.records import without_pictures
 from .table import Summary
 
 NO_SUMMARY = Summary()
@@ -52,11 +53,10 @@ class Plan:
         )
 
     def trigger(self, summary: Summary) -> str:
-        valves, uncovered = self.settings.valves, self.turns - summary.turns
-        if uncovered > valves.compress_trigger_turns:
-            return "compress_trigger_turns"
-        if uncovered > valves.max_recent_turns:
-            return "max_recent_turns"
+        uncovered = self.chat.finished[summary.turns :]
+        for name in ("compress_trigger_turns", "max_recent_turns"):
+            if count_acts(name, uncovered, self.settings.valves):
+                return name
         history = [{"content": summary.text}, *self.prose(summary.turns)]
         if not CL100K.within(history, self.budget):
             return "token_budget"

@@ -5,9 +5,9 @@ import re
 
 from ..chat.messages import media_of, text_of
 from ..chat.turns import Turn
-from ..steps.listing import call_list
-from ..steps.names import Names
-from ..steps.records import quoted, record
+from ..render.listing import call_list
+from ..render.names import Names
+from ..render.text import quoted, record
 
 HEADINGS = {
     "User": "who they are, and what they have said of themselves",
@@ -62,7 +62,7 @@ def transcript(turn: Turn, number: int) -> str:
         )
     stopped = not turn.answer or bool(turn.rounds[-1].calls)
     records.append(
-        record("past_reply", "\n".join([turn.gist, NOT_ANSWERED * stopped]).strip())
+        record("past_reply", "\n".join([turn.answer, NOT_ANSWERED * stopped]).strip())
     )
     return BASE64.sub("…", "\n".join(records)) + "\n"
 

@@ -12,7 +12,7 @@ from ..report import Fallback, log
 from ..routes.answers import Answer
 from ..routes.errors import Overflow
 from ..routes.overflow import is_quoted
-from ..routes.route import Habits, Question, Route
+from ..routes.route import GatewayQuirks, Question, Route
 from ..settings.valves import Valves
 from .judge import summary_text
 from .prompt import prompt
@@ -60,14 +60,14 @@ class Summarizer:
     """`check` raises if no more calls may be made."""
 
     route: Route
-    habits: Habits
+    quirks: GatewayQuirks
     guess: Guess
     valves: Valves
     check: Callable[[], Awaitable[object]] | None = None
 
     @property
     def window(self) -> int:
-        return min(self.habits.window, self.guess.window)
+        return min(self.quirks.window, self.guess.window)
 
     @property
     def cap(self) -> int:
@@ -121,7 +121,7 @@ class Summarizer:
 
     def shrink(self, stated: int, tried: int) -> None:
         if stated:
-            self.habits.window = min(self.habits.window, stated)
+            self.quirks.window = min(self.quirks.window, stated)
         self.guess.window = tried * 4 // 5 if stated else tried // 2
 
     def accepted(
@@ -144,7 +144,7 @@ class Summarizer:
         seconds = max(CALL_SECONDS, 2 * self.valves.summary_timeout_seconds)
         try:
             async with asyncio.timeout(seconds):
-                answer = await self.route.ask(question, self.habits)
+                answer = await self.route.ask(question, self.quirks)
         except TimeoutError:
             raise Fallback("timeout") from None
         log(

@@ -11,12 +11,12 @@ from ..report import Fallback, Skip, log_fallback
 from ..routes.route import Route
 from .jobs import Job, Jobs, Order
 from .plan import Decision, Plan
-from .table import Scope
+from .table import Scope, Summary
 
 QUIET_SECONDS = 2.0
 
 
-class Supply:
+class SummarySource:
     """`ban` tells why no call may be made, by the valves as they are then."""
 
     def __init__(
@@ -56,10 +56,9 @@ class Supply:
             lambda: plan.decide(self.store.on_branch(self.scope, plan.prefixes))
         )
 
-    def reach(self, plan: Plan) -> int:
-        """How many turns the longest summary that exists covers."""
-        known = self.store.on_branch(self.scope, plan.prefixes)
-        return max((s.turns for s in known if not s.progress), default=0)
+    def newest(self, chat: Chat) -> Summary:
+        known = self.store.on_branch(self.scope, chat.prefixes)
+        return [Summary(), *(summary for summary in known if not summary.progress)][-1]
 
     async def check(self) -> None:
         deleted = self.was_saved and await self.store.has_chat(self.scope) is False

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
 from ..host.database import Table
-from ..steps.view import Memory
+from ..select.selection import Memory
 
 TABLE_FORMAT = 1
 ROWS_PER_CHAT = 8

@@ -2,7 +2,6 @@
 
 from ..chat.messages import Message, blank, is_tool_images, parts_of, text_of, text_part
 from ..settings.models import Model
-from ..settings.settings import Settings
 from .view import View
 
 MOST_MARKS = 4
@@ -55,16 +54,19 @@ def loop_marked(body: Message, model: Model) -> Message:
     return body | {"messages": messages}
 
 
-def with_marks(body: Message, view: View, settings: Settings) -> Message:
+def with_marks(body: Message, view: View) -> Message:
     """On the leading record, the end of the history and the newest result."""
+    settings, history = view.chosen.settings, view.history
     choice, head = settings.valves.cache_control, len(view.head)
     if choice == "never" or (choice == "auto" and not settings.model.is_claude):
         return body
     free, messages = free_marks(body, head), list(body["messages"])
-    if view.lead.text and free > 0:
-        messages[head], free = lead_marked(messages[head], view.lead.text), free - 1
-    if view.exchanges and free > 0:
-        end = head + len(view.past) - 1
+    if history.record and free > 0:
+        messages[head], free = lead_marked(messages[head], history.record), free - 1
+    if history.messages and free > 0:
+        end = head + len(history.messages) - 1
         messages[end], free = end_marked(messages[end]), free - 1
     body = body | {"messages": messages}
-    return loop_marked(body, settings.model) if view.rounds and free > 0 else body
+    return (
+        loop_marked(body, settings.model) if view.chosen.rounds and free > 0 else body
+    )

@@ -2,9 +2,11 @@
 
 import json
 import re
+from itertools import accumulate
 
 from ..chat.identity import ref_of
 from ..chat.messages import (
+    DATA_URL,
     Message,
     address_of,
     framed,
@@ -14,7 +16,6 @@ from ..chat.messages import (
     with_content,
     with_text,
 )
-from ..chat.pictures import DATA_URL
 from ..settings.settings import Settings
 
 OWN_TAGS = (
@@ -32,6 +33,11 @@ FORGED_TAG = re.compile(
 NEEDS_NO_QUOTES = re.compile(r"[\w./\\…:@#=?&%~*+-]+")
 MARKER_TOKENS = 30
 LEAST_CLIP_TOKENS = 2 * MARKER_TOKENS
+NO_REPLY = {
+    "role": "assistant",
+    "content": "No written answer was given to this message.",
+}
+TEXT_BYTES = 2_000_000  # of a request, left free for all but its images
 TOLD_IMAGES = 5  # of one message, each with a marker of its own
 
 
@@ -86,10 +92,10 @@ def shortened(message: Message, tokens: int, settings: Settings) -> Message:
 def without_images(
     message: Message, gone: list[Message], settings: Settings
 ) -> Message:
-    """Says so in its place."""
+    """`gone` are its first so many. It says so in their place."""
     if not gone:
         return message
-    left = [part for part in media_of(message) if not any(part is g for g in gone)]
+    left = media_of(message)[len(gone) :]
     told = [marker("Image", address_of(part), settings) for part in gone[-TOLD_IMAGES:]]
     if more := len(gone) - len(told):
         told.append(f"[{more} more images left out]")
@@ -97,14 +103,21 @@ def without_images(
 
 
 def with_images_within(message: Message, tokens: int, settings: Settings) -> Message:
-    """The newest stay."""
-    gone = media_of(message)
-    while gone and (tokens := tokens - settings.ruler.image(gone[-1])) >= 0:
-        gone.pop()
-    return without_images(message, gone, settings)
+    """The newest stay, and always one."""
+    images = media_of(message)
+    kept = max(1, len(settings.ruler.newest_images(images, tokens)))
+    return without_images(message, images[:-kept], settings)
 
 
-def level(sizes: list[int], total: int) -> int:
+def excess_images(images: list[Message], settings: Settings) -> int:
+    """How many of the oldest pass `max_images`, or the bytes that providers accept."""
+    free = settings.model.most_request_bytes - TEXT_BYTES
+    sizes = accumulate(len(address_of(image)) for image in reversed(images))
+    allowed = sum(size <= free for size in sizes)
+    return len(images) - min(allowed, settings.valves.max_images or allowed)
+
+
+def fair_cap(sizes: list[int], total: int) -> int:
     """The largest cap under which the sizes add up to at most `total`."""
     for index, smallest in enumerate(sorted(sizes)):
         if smallest * (len(sizes) - index) > total:

@@ -3,11 +3,11 @@
 from itertools import pairwise
 
 from ..chat.messages import Message, is_question, without_signatures
+from ..fit.room import everything
 from ..settings.models import REPLY_CAPS
-from ..settings.settings import Settings
 from .marks import with_marks
-from .room import everything
-from .view import NO_REPLY, View
+from .text import NO_REPLY
+from .view import View
 
 
 def bridged(messages: list[Message]) -> list[Message]:
@@ -20,12 +20,13 @@ def bridged(messages: list[Message]) -> list[Message]:
     return sound
 
 
-def with_reply_room(body: Message, view: View, settings: Settings) -> Message:
+def with_reply_room(body: Message, view: View) -> Message:
     """Many providers refuse a request whose size and output cap pass the window."""
+    settings = view.chosen.settings
     if not (cap := settings.shared_reply_cap):
         return body
     window, margin = settings.window.tokens, settings.model.margin
-    messages = everything(view, settings)
+    messages = everything(view)
     if settings.ruler.within(messages, int((window - cap) / margin)):
         return body
     past_margin = window - int(settings.ruler.size(messages, window) * margin)
@@ -41,14 +42,14 @@ def with_reply_room(body: Message, view: View, settings: Settings) -> Message:
     return body | dict.fromkeys(names, lowered)
 
 
-def outgoing(body: Message, view: View, settings: Settings, rewritten: bool) -> Message:
+def outgoing(body: Message, view: View, rewritten: bool) -> Message:
     """`rewritten` says that the running turn's rounds may have followed another history."""
-    running = view.running
-    if rewritten and settings.model.binds_thinking:
-        running = list(map(without_signatures, running))
-    if settings.model.is_mistral:
-        running = bridged(running)
+    model, messages = view.chosen.settings.model, view.messages
+    if rewritten and model.binds_thinking:
+        messages = list(map(without_signatures, messages))
+    if model.is_mistral:
+        messages = bridged(messages)
     # Copies, because the host and later filters edit messages in place.
-    copies = map(dict, view.past + view.found + running)
-    body = body | {"messages": [*view.head, *copies]}
-    return with_marks(with_reply_room(body, view, settings), view, settings)
+    body = body | {"messages": list(map(dict, messages))}
+    body |= {"tools": view.chosen.tools} if view.chosen.tools else {}
+    return with_marks(with_reply_room(body, view), view)

@@ -5,7 +5,7 @@ from itertools import chain, filterfalse
 
 from ..chat.turns import Turn
 from ..chat.values import unlabelled
-from .records import quoted
+from .text import quoted
 
 LONGEST_NAME, CARRIED_CHARACTERS = 400, 1300
 NAMED_CALLS, MOST_TARGETS = 60, 8  # of a turn, and of a call

@@ -6,9 +6,9 @@ from os.path import commonprefix
 from ..chat.calls import Call
 from ..settings.settings import Settings
 from .names import LONGEST_NAME, MOST_TARGETS, NAMED_CALLS, Names
-from .records import quoted, record
+from .text import quoted, record
 
-NOTE_CHARACTERS, SUBJECT_CHARACTERS = 3000, 60
+SUBJECT_CHARACTERS = 60
 LAST_CALLS = (
     4  # are always named; an earlier one only if it failed or brings a new name
 )
@@ -61,13 +61,6 @@ def call_list(calls: list[Call], names: Names, room: int) -> str:
     return " ".join(listed)
 
 
-def tool_note(
-    calls: list[Call],
-    names: Names,
-    ref: str,
-    settings: Settings,
-    room: int = NOTE_CHARACTERS,
-) -> str:
-    room = min(room, NOTE_CHARACTERS, settings.window.tokens // 16)
+def tool_note(calls: list[Call], names: Names, ref: str, settings: Settings) -> str:
     where = f" ref={ref}" if settings.has_recall_tool else ""
-    return record("tools_run", call_list(calls, names, room), where)
+    return record("tools_run", call_list(calls, names, settings.note_characters), where)

@@ -1,0 +1,1 @@
+"""What stays of a request that would not fit the window."""

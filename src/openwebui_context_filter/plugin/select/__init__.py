@@ -1,0 +1,1 @@
+"""What pays for being carried, whatever the window."""

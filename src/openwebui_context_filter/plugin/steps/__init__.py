@@ -1,1 +1,0 @@
-"""Pure steps. Each takes a View and gives a View."""
