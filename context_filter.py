@@ -543,13 +543,17 @@ BARE_ID = re.compile(
     re.ASCII,
 )
 ROOT = r"(?:[A-Za-z]:[\\/]|\\\\|~?/|\.\.?/)"
+HAS_ROOT = re.compile(rf"{ROOT}|https?://")
 PATH = re.compile(
     rf"https?://[^\s/]+\S*|{ROOT}?(?:[^\\/\n:<>\"|*]{{1,100}}[\\/])++[^\\/\n:<>\"|*]*\.[A-Za-z]\w{{0,7}}"
 )
 # In prose a path is quoted, or else ends at a space or at a mark that no path holds.
-QUOTED_OR_WORD = re.compile(
-    r"""(?<!\w)(["'`])([^\n"'`]{1,300})\1|[^\s"`<>|*\u2000-\u25ff\u3000-\u303f\uff00-\uffef]+"""
+MARKS = r'\s"`<>|*\u2000-\u25ff\u3000-\u303f\uff00-\uffef'
+SLASHED = re.compile(
+    rf"""(?<![^{MARKS}(])(?:(["'`])([^"'`/\\]*+[/\\][^"'`]*+)\1|[^{MARKS}/\\]*+[/\\][^{MARKS}]*)"""
 )
+# Within a sentence, a capitalized word may be the start of a folder's name.
+NAME_BEFORE = re.compile(r"\S [A-Z][a-z]+ $")
 LINE_WITH_PATH = re.compile(r"^[^\n/\\]*+[/\\](?=/|.*\.[A-Za-z]).*", re.MULTILINE)
 LINE_NUMBER = re.compile(
     r"(?<=[A-Za-z])(?::\d+(?::.*|$)|-\d+-(?![\w.-]*[./]\w+$).*|:$)"
@@ -563,6 +567,14 @@ FUNCTION_WORDS = frozenset(
 )
 TERSE_RESULT, SHORT_RESULT = 160, 1000
 MOST_IDS = MOST_PATHS = 12
+
+
+def distinct(texts: Iterable[str]) -> Iterator[str]:
+    seen: set[str] = set()
+    for text in texts:
+        if text not in seen:
+            seen.add(text)
+            yield text
 
 
 def is_sentence(value: str, most_words: int) -> bool:
@@ -592,6 +604,8 @@ def is_path(value: str) -> bool:
 
 def unwrapped(word: str) -> str:
     """Without the brackets, labels and punctuation of the sentence around it."""
+    if not re.search(r"[^\w./-]|\.$", word):
+        return word
     word = word[word.find("http") :] if "://" in word else word.rpartition("=")[2]
     word = word.rpartition("](")[2].rstrip(".,;!?'")
     word = word if "://" in word else LINE_NUMBER.sub("", word)
@@ -606,25 +620,23 @@ def unwrapped(word: str) -> str:
 def paths_in_line(line: str) -> Iterator[str]:
     """A path with no root may be the end of one that holds spaces, or be joined to prose
     that has none. So it counts only where nothing stands that it could be part of."""
-    is_open, before = False, ""
-    for found in QUOTED_OR_WORD.finditer(line, 0, 2000):
-        value = found[2] or unwrapped(found[0])
-        has_root = re.match(rf"{ROOT}|https?://", value)
-        # A capitalized word within a sentence may be the start of a folder's name.
-        is_apart = not (is_open or before.istitle() and before.isalpha())
-        if not is_path(value):
-            is_open = is_open or bool(re.search(r"[\\/]\w", value))
-        elif has_root or (is_apart and value[0].isascii() and " " not in value):
-            # A diff puts a/ and b/ before its paths.
-            yield re.sub("^[ab]/(?=.*/)", "", value)
+    is_open = False
+    for found in SLASHED.finditer(line, 0, 2000):
+        value = found[2] or found[0]
+        if "." not in value or not is_path(value := found[2] or unwrapped(value)):
+            is_open = is_open or len(value) > 2
+        elif HAS_ROOT.match(value):
             is_open = False
-        before = found[0] if found.start() and len(found[0]) > 1 else ""
+            yield value
+        elif not is_open and value[0].isascii() and " " not in value:
+            if not NAME_BEFORE.search(line, max(0, found.start() - 30), found.start()):
+                yield re.sub("^[ab]/(?=.*/)", "", value)  # as a diff writes it
 
 
 def paths_in(text: str) -> Iterator[str]:
     """A search prints many lines that begin with the same path, and one of them will do."""
-    lines = {LINE_NUMBER.sub("", line): None for line in LINE_WITH_PATH.findall(text)}
-    for line in islice(lines, 5 * MOST_PATHS):
+    lines = (LINE_NUMBER.sub("", found[0]) for found in LINE_WITH_PATH.finditer(text))
+    for line in islice(distinct(lines), 3 * MOST_PATHS):
         yield from paths_in_line(line)
 
 
@@ -643,13 +655,13 @@ def unlabelled(value: str) -> str:
 
 
 def first_values(ids: Iterable[str], paths: Iterable[str]) -> list[str]:
-    distinct: dict[str, str] = {}
+    by_value: dict[str, str] = {}
     for found in islice(ids, 5 * MOST_IDS):
         value = unlabelled(found)
-        if value not in ("null", "None", "true", "false") and len(distinct) < MOST_IDS:
+        if value not in ("null", "None", "true", "false") and len(by_value) < MOST_IDS:
             if not is_sentence(found.replace("=", "/"), most_words=3):
-                distinct.setdefault(value, found)
-    return [*distinct.values(), *list(dict.fromkeys(paths))[:MOST_PATHS]]
+                by_value.setdefault(value, found)
+    return [*by_value.values(), *islice(distinct(paths), MOST_PATHS)]
 
 
 def values_in_prose(text: str) -> list[str]:
@@ -1463,17 +1475,24 @@ class Turn:
         )
         return [call for call in calls if call.name != RECALL_TOOL]
 
+    @property
+    def raw_prose(self) -> list[str]:
+        """Its replies as they came, parted where a block begins."""
+        said = [text_of(m) for m in self.replies if m["role"] == "assistant"]
+        return "".join(said).split("<details")
+
     @cached_property
     def requests(self) -> int:
-        return 1 + sum([bool(message.get("tool_calls")) for message in self.replies])
+        blocks = sum(part.startswith(' type="tool_calls"') for part in self.raw_prose)
+        return 1 + blocks + sum([bool(m.get("tool_calls")) for m in self.replies])
 
     @cached_property
     def weight(self) -> int:
-        """The tokens of its question and prose, roughly: a token is about four bytes in
-        any script. It reads no more of the turn than it has to."""
-        prose = "".join([text_of(m) for m in self.replies if m["role"] == "assistant"])
-        text = text_of(self.question) + (self.answer if "<details" in prose else prose)
-        return len(DATA_URL.sub("", text).encode(errors="replace")) // 4
+        """The tokens of its question and prose, without reading the turn: a token is about
+        four bytes in any script."""
+        outside = (part.rpartition("</details>")[2] for part in self.raw_prose)
+        text = DATA_URL.sub("", "".join([text_of(self.question), *outside]))
+        return len(text.encode(errors="replace")) // 4
 
     def may_call(self, is_wanted: Callable[[str], object]) -> bool:
         """A quick look at the names of its native calls, without reading the turn."""
@@ -3820,10 +3839,11 @@ def with_matches(view: View) -> View:
     chosen, settings, asked = view.chosen, view.chosen.settings, view.chosen.chat.asked
     if not (chosen.start and settings.match_tokens) or len(asked) > LONGEST_QUESTION:
         return view
+    if not (terms := question_keywords(asked)):
+        return view
     spare = comfortable(settings) - settings.ruler.size(everything(view))
     free = min(spare, settings.match_tokens) - MATCH_FRAME_TOKENS
-    terms = question_keywords(asked)
-    if not (lines := matching_lines(terms, free, view) if terms and free > 0 else []):
+    if not (lines := matching_lines(terms, free, view)):
         return view
     text = "\n".join(
         ["<earlier_passages>", MATCHES_INTRO, *lines, "</earlier_passages>"]

@@ -186,6 +186,8 @@ async def built_cases(bench, turns, rounds):
     tools = wire([*history, NEXT])
     chatty = wire([*reading([[1200] * 5] * turns * 2).messages(), NEXT])
     prose = source_code(0, SEARCHED_CHARACTERS * turns // TURNS)
+    # One wide letter would double the memory of a whole text, at one size only.
+    prose = prose.encode("ascii", "replace").decode()
     asked = {"role": "user", "content": f"Where is the {QUERIES[0]}?"}
     document = wire(
         [asked | {"content": f'<source id="1">{prose}</source>\n{asked["content"]}'}]

@@ -87,17 +87,24 @@ class Turn:
         )
         return [call for call in calls if call.name != RECALL_TOOL]
 
+    @property
+    def raw_prose(self) -> list[str]:
+        """Its replies as they came, parted where a block begins."""
+        said = [text_of(m) for m in self.replies if m["role"] == "assistant"]
+        return "".join(said).split("<details")
+
     @cached_property
     def requests(self) -> int:
-        return 1 + sum([bool(message.get("tool_calls")) for message in self.replies])
+        blocks = sum(part.startswith(' type="tool_calls"') for part in self.raw_prose)
+        return 1 + blocks + sum([bool(m.get("tool_calls")) for m in self.replies])
 
     @cached_property
     def weight(self) -> int:
-        """The tokens of its question and prose, roughly: a token is about four bytes in
-        any script. It reads no more of the turn than it has to."""
-        prose = "".join([text_of(m) for m in self.replies if m["role"] == "assistant"])
-        text = text_of(self.question) + (self.answer if "<details" in prose else prose)
-        return len(DATA_URL.sub("", text).encode(errors="replace")) // 4
+        """The tokens of its question and prose, without reading the turn: a token is about
+        four bytes in any script."""
+        outside = (part.rpartition("</details>")[2] for part in self.raw_prose)
+        text = DATA_URL.sub("", "".join([text_of(self.question), *outside]))
+        return len(text.encode(errors="replace")) // 4
 
     def may_call(self, is_wanted: Callable[[str], object]) -> bool:
         """A quick look at the names of its native calls, without reading the turn."""

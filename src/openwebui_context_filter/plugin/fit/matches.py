@@ -22,10 +22,11 @@ def with_matches(view: View) -> View:
     chosen, settings, asked = view.chosen, view.chosen.settings, view.chosen.chat.asked
     if not (chosen.start and settings.match_tokens) or len(asked) > LONGEST_QUESTION:
         return view
+    if not (terms := question_keywords(asked)):
+        return view
     spare = comfortable(settings) - settings.ruler.size(everything(view))
     free = min(spare, settings.match_tokens) - MATCH_FRAME_TOKENS
-    terms = question_keywords(asked)
-    if not (lines := matching_lines(terms, free, view) if terms and free > 0 else []):
+    if not (lines := matching_lines(terms, free, view)):
         return view
     text = "\n".join(
         ["<earlier_passages>", MATCHES_INTRO, *lines, "</earlier_passages>"]
