@@ -911,6 +911,69 @@ class Call:
         )
 
 
+# ---- chat.packing: A result without what carries no meaning for a model. Every value
+# stays.
+HOSTS_INDENT = '{\n  "'
+# A certificate, a token or a small file is shorter, and a model may have to copy it.
+LEAST_BASE64 = 4000
+BASE64_RUN = re.compile(
+    r"(?:[A-Za-z0-9+/]{60,}+(?:\\r|\r)?+(?:\\n|\n)?+)++[A-Za-z0-9+/]*+=*+"
+)
+BASE64_SIGN = re.compile(r"[A-Za-z0-9+/\\\r\n]{100}")
+FILE_KEY = re.compile(r"(?:file|path)(?:_?name)?s?$", re.IGNORECASE)
+
+
+def blobs_in(text: str) -> list[str]:
+    """Long runs of base64. Genes and hex lack one kind of its letters."""
+    spots = range(0, len(text), LEAST_BASE64 // 2) if len(text) > LEAST_BASE64 else ()
+    if not any(BASE64_SIGN.match(text, spot) for spot in spots):
+        return []
+    runs = (
+        run
+        for run in BASE64_RUN.findall(DATA_URL.sub("", text))
+        if len(run) >= LEAST_BASE64
+    )
+    return [
+        r for r in runs if all(re.search(kind, r) for kind in ("[g-z]", "[G-Z]", r"\d"))
+    ]
+
+
+def is_file_text(call: Call) -> bool:
+    """An edit must quote a file as it is. A result about a file names it."""
+    files = (v for key, v in call.inputs if FILE_KEY.search(key) and "." in v)
+    names_json = any(re.search(r"\.\w*json\b", value) for _, value in call.inputs)
+    return names_json or any(
+        file.rpartition("/")[2] not in call.result for file in files
+    )
+
+
+def without_indentation(call: Call) -> str:
+    text = call.result
+    if not (text.startswith(HOSTS_INDENT) and text.endswith("}")) or is_file_text(call):
+        return text
+    dense = json.dumps(call.returned, ensure_ascii=False, separators=(",", ":"))
+    is_same = dense.replace(" ", "") == text.replace(" ", "").replace("\n", "")
+    return dense if is_same else text
+
+
+def packed(call: Call, has_recall: bool) -> Call:
+    """Its `result` stays as it came, for notes and for recall."""
+
+    def marker(what: str, blob: str) -> str:
+        return f"[{what} left out{f' ref={ref_of(blob)}' if has_recall else ''}]"
+
+    if not call.answer or call.name == RECALL_TOOL:
+        return call
+    text = DATA_URL.sub(lambda url: marker("Image", url[0]), without_indentation(call))
+    for blob in blobs_in(text):
+        text = text.replace(blob, marker(f"{len(blob)} characters of base64", blob))
+    return (
+        call
+        if text == call.result
+        else replace(call, answer=with_text(call.answer, text))
+    )
+
+
 # ---- chat.blocks: Takes tool blocks, reasoning and status lines out of assistant text,
 # in linear time.
 TAG_REST = r"""(?:\s(?:"[^"]*+"|'[^']*+'|[^<>"']++)*+)?>"""
@@ -1207,7 +1270,7 @@ def paired(opener: Message, results: list[Message]) -> tuple[Call, ...]:
     return tuple(calls)
 
 
-def rounds_of(replies: list[Message]) -> Iterator[Round]:
+def rounds_of(replies: list[Message], pack: Callable[[Call], Call]) -> Iterator[Round]:
     starts = [n for n, message in enumerate(replies) if message["role"] == "assistant"]
     for start, end in pairwise([*starts, len(replies)]):
         results, remarks, images = [], [], None
@@ -1219,7 +1282,8 @@ def rounds_of(replies: list[Message]) -> Iterator[Round]:
             else:
                 remarks.append(message)
         remark = joined(remarks) if remarks else None
-        yield Round(replies[start], paired(replies[start], results), images, remark)
+        calls = tuple(map(pack, paired(replies[start], results)))
+        yield Round(replies[start], calls, images, remark)
 
 
 def mended(rounds: Iterable[Round]) -> list[Round]:
@@ -1311,7 +1375,7 @@ class Context(NamedTuple):
 class Hints(NamedTuple):
     """What the host tells of a request. A script may tell none of it."""
 
-    typed: str | None = None  # the running message's first text, without documents
+    typed: str = ""  # the running message's first text, without documents
     own_system: tuple[str, ...] = ()  # with the model's own prompt, and without
     first_document: str = ""
     has_context: bool = True  # at `inlet`, the host has not added it yet
@@ -1336,11 +1400,12 @@ def question_apart(message: Message, hints: Hints) -> tuple[Message, Context]:
     """The host puts its context before each text part."""
     parts = parts_of(message)
     first = next((str(part["text"]) for part in parts if "text" in part), "")
-    if hints.typed is None:
+    typed = first.rfind(hints.typed) if hints.typed else -1
+    if typed >= 0 and SOURCE_END not in first[typed + len(hints.typed) :]:
+        added = first[:typed]
+    else:  # for Continue, the host adds a message that holds nothing else
         closing = CONTEXT_END.match(first, max(0, first.rfind(SOURCE_END)))
         added = first[: closing.end()] if closing else ""
-    else:
-        added = first[: max(0, first.rfind(hints.typed))]
     if not (context := context_in(added, hints)).sources:
         return message, context
     if isinstance(message["content"], str):
@@ -1415,6 +1480,14 @@ def table_of(source: Source) -> Rows | None:
 NO_QUESTION = {"role": "user", "content": "(The chat begins.)"}
 
 
+class Reading(NamedTuple):
+    """How one reply's requests are read."""
+
+    status_lines: re.Pattern[str] = NO_LINES
+    hints: Hints = Hints()
+    pack: Callable[[Call], Call] = lambda call: call
+
+
 @dataclass(frozen=True, eq=False)
 class Turn:
     """`replies` is all that follows the question, from the first assistant message on.
@@ -1422,7 +1495,7 @@ class Turn:
 
     question: Message
     replies: list[Message]
-    status_lines: re.Pattern[str]
+    reading: Reading
     known: tuple[int, list[Round]] | None = None  # the rounds of so many replies
 
     @property
@@ -1441,7 +1514,7 @@ class Turn:
     @cached_property
     def rounds(self) -> list[Round]:
         read, rounds = self.known or (0, [])
-        return [*rounds, *rounds_of(self.replies[read:])]
+        return [*rounds, *rounds_of(self.replies[read:], self.reading.pack)]
 
     def after(self, earlier: "Turn") -> "Turn":
         """The same turn, which need not read again what it has in common with `earlier`."""
@@ -1450,13 +1523,21 @@ class Turn:
         is_same = goes_on and self.replies[:read] == earlier.replies
         return replace(self, known=(read, earlier.rounds)) if is_same else self
 
+    def with_rounds(self, rounds: list[Round]) -> "Turn":
+        came = {id(c.answer): c.result for round_ in rounds for c in round_.calls}
+        messages = flat(round_.messages for round_ in rounds)
+        replies = [with_text(m, came[id(m)]) if id(m) in came else m for m in messages]
+        return replace(self, replies=replies, known=(len(replies), rounds))
+
     @cached_property
     def scrubbed(self) -> list[tuple[Round, list[Block]]]:
         """Each round with only prose for its text, and the blocks that stood in it."""
         found = []
         for round_ in self.rounds:
             text = text_of(round_.opener)
-            prose, blocks = scrub(text, self.status_lines) if text else (text, [])
+            prose, blocks = (
+                scrub(text, self.reading.status_lines) if text else (text, [])
+            )
             if prose is not text:
                 round_ = replace(round_, opener=with_text(round_.opener, prose))
             found.append((round_, blocks))
@@ -1549,7 +1630,7 @@ class Chat:
     def running(self) -> Turn:
         first, *later = self.turns[len(self.finished) :]
         replies = first.replies + flat(turn.messages for turn in later)
-        return Turn(first.question, replies, first.status_lines) if later else first
+        return Turn(first.question, replies, first.reading) if later else first
 
     @cached_property
     def prefixes(self) -> tuple[str, ...]:
@@ -1568,7 +1649,7 @@ def has_turns(body: Message) -> bool:
     )
 
 
-def parse(messages: list[Message], status_lines: re.Pattern[str]) -> Chat:
+def parse(messages: list[Message], reading: Reading) -> Chat:
     head: list[Message] = []
     turns: list[Turn] = []
     replies: list[Message] = []
@@ -1576,10 +1657,10 @@ def parse(messages: list[Message], status_lines: re.Pattern[str]) -> Chat:
         role = message.get("role")
         if role == "assistant":
             if not turns:
-                turns.append(Turn(dict(NO_QUESTION), replies, status_lines))
+                turns.append(Turn(dict(NO_QUESTION), replies, reading))
             replies.append(message)
         elif role == "user" and is_question(message):
-            turns.append(Turn(message, replies := [], status_lines))
+            turns.append(Turn(message, replies := [], reading))
         elif role in SYSTEM_ROLES:
             head.append(message)
         elif replies and role:
@@ -1590,16 +1671,9 @@ def parse(messages: list[Message], status_lines: re.Pattern[str]) -> Chat:
     return Chat(head, turns)
 
 
-class Reading(NamedTuple):
-    """How one reply's requests are read."""
-
-    status_lines: re.Pattern[str]
-    hints: Hints
-
-
 def read(messages: list[Message], tools: list[Message], reading: Reading) -> Chat:
     bare, context, thread = taken_apart(messages, reading.hints)
-    chat = parse(bare, reading.status_lines)
+    chat = parse(bare, reading)
     return Chat(chat.head, chat.turns, tools, context, thread)
 
 
@@ -1786,11 +1860,18 @@ class Valves(BaseModel):
         "is sent again: one pattern a line, where `*` is any text. A wide pattern "
         "removes prose too.",
     )
+    arrange_for_cache: bool = valve(
+        True,
+        "Send whole files before the history, and citation tags and memories where they "
+        "keep the provider's cache. Nothing is lost. At Default, not for pipes.",
+    )
+    pack_results: bool = valve(
+        True, "Send tool results without JSON's indentation or long runs of base64."
+    )
     cache_control: Literal["auto", "always", "never"] = valve(
         "auto",
         "Mark the part of a request that the next one will repeat, so that the provider "
-        "can cache it. `auto` does so for Claude only, since some other providers "
-        "refuse the mark.",
+        "can cache it. `auto` does so only where the mark is needed and known to be taken.",
     )
     no_summary_models: str = valve(
         "",
@@ -2125,7 +2206,27 @@ class Model:
 
     @property
     def is_behind_openrouter(self) -> bool:
-        return "top_provider" in self.entry
+        return "top_provider" in self.entry or self.domain == "openrouter.ai"
+
+    @property
+    def domain(self) -> str:
+        host = urllib.parse.urlsplit(self.address).hostname or ""
+        return ".".join(host.split(".")[-2:])
+
+    @property
+    def needs_breakpoints(self) -> bool:
+        told = re.search(r"gpt-(\d\d?)(?:\.(\d+))?\b(?<!-35)", self.family)
+        return bool(told and (int(told[1]), int(told[2] or 0)) >= (5, 6))
+
+    @property
+    def takes_breakpoints(self) -> bool:
+        """Some gateways refuse them. Only OpenAI lists its models as the system's."""
+        is_listed = dig(self.entry, "openai.owned_by") == "system"
+        return (
+            self.domain in ("openai.com", "azure.com")
+            or is_listed
+            or self.is_behind_litellm
+        )
 
     @property
     def is_behind_litellm(self) -> bool:
@@ -2260,6 +2361,9 @@ class Settings:
     restores_cap: bool = False  # whether the host puts a model's own max_tokens back
     later_system: str = ""  # the model's own prompt, which the host adds afterwards
     headroom: int = 0  # tokens for the tools and results that it adds afterwards
+    whole_documents: tuple[str, ...] = ()
+    template: str = ""  # the admin's RAG template, where there are such documents
+    cache_id: str = ""
     forced_tool: str = ""
     parameters: str = ""  # the request's other fields, which an error may quote
 
@@ -2279,6 +2383,13 @@ class Settings:
         counts_both = self.window.source.endswith("context_length")
         is_apart = self.model.limits_input_alone and not counts_both
         return 0 if is_apart else self.model.reply_cap
+
+    @property
+    def arranges(self) -> bool:
+        """A pipe may read nothing but the last message, so it needs the valve set."""
+        is_set = "arrange_for_cache" in self.valves.model_fields_set
+        is_pipe = not self.model.entry.keys().isdisjoint(("pipe", "pipeline"))
+        return self.valves.arrange_for_cache and (is_set or not is_pipe)
 
     @property
     def match_tokens(self) -> int:
@@ -3193,16 +3304,110 @@ def prefixed(message: Message, text: str) -> Message:
     return message | {"content": [*parts[:at], first, *parts[at + 1 :]]}
 
 
-def head_of(chosen: Selection, context: Context) -> list[Message]:
-    chat, added = chosen.chat, context.text if context.is_in_system else ""
-    if not (chat.thread or added):
-        return chat.head
+def system_text(chosen: Selection) -> str:
+    """With a channel's thread back in its place."""
+    chat = chosen.chat
+    text = "".join(text_of(m) for m in chat.head[:1] if m["role"] != "user")
     thread = excerpt_of(Source("", chat.thread), chosen).body
     notice = "" if thread == chat.thread else notice_of(chosen)
-    text = text_of(chat.head[0]).replace(
-        THREAD_START, THREAD_START + notice + thread, 1
+    return text.replace(THREAD_START, THREAD_START + notice + thread, 1)
+
+
+# ---- render.arrangement: Where the host's additions go: what does not change stands
+# before what does, so that the provider's cache holds. Nothing moves into the system
+# text.
+# The host's sections after `[User Memory]` are chosen for each question.
+MEMORIES = re.compile(
+    r"\n?<memory_context>\n(?P<lasting>\[User Memory\]\n.*?\n\n)?"
+    r"(?P<chosen>\[(?:Memory Neighborhood|Relevant Context)\]\n.*?)\n</memory_context>",
+    re.DOTALL,
+)
+BARE = Context("<context>\n", (), "\n</context>\n\n")
+MOVED = Source("", "(The documents stand at the start of this chat.)")
+
+
+class Places(NamedTuple):
+    system: str  # its whole text
+    front: str  # before the history
+    question: str  # before what the user typed
+    results: dict[
+        int, str
+    ]  # after a result, by the identity of its call as it was sent
+
+
+def arranged(chosen: Selection, system: str) -> Places:
+    context, front, memories = context_of(chosen), "", ""
+    results: dict[int, str] = {}
+    if chosen.settings.arranges:
+        context, results = citations_apart(context, chosen)
+        context, front = whole_documents_apart(context, chosen)
+        system, memories = memories_apart(system)
+    if context.is_in_system:
+        return Places(system + context.text, front, memories, results)
+    return Places(system, front, context.text + memories, results)
+
+
+def citations_apart(
+    context: Context, chosen: Selection
+) -> tuple[Context, dict[int, str]]:
+    """Each tag goes with the result that it names. With no documents, the host's
+    instructions go with the first of them."""
+    tags = {
+        source.name: source for source in reversed(context.sources) if not source.body
+    }
+
+    def tags_of(call: Call) -> tuple[Source, ...]:
+        return tuple(tags[name] for name in dict.fromkeys(call.sources) if name in tags)
+
+    named = set(flat(call.sources for call in chosen.chat.running.calls if tags))
+    rest = tuple(s for s in context.sources if s.body or s.name not in named)
+    results, frame = {}, Context() if rest else context
+    for call in filter(tags_of, flat(round_.calls for round_ in chosen.rounds if tags)):
+        results[id(call.sent)], frame = (
+            frame._replace(sources=tags_of(call)).text.strip(),
+            Context(),
+        )
+    return context._replace(sources=rest) if rest else Context(), results
+
+
+def whole_documents_apart(context: Context, chosen: Selection) -> tuple[Context, str]:
+    """The instructions go with them, unless those change with the question or the time."""
+    lasting = chosen.settings.whole_documents
+    whole = tuple(
+        s for s in context.sources if s.body and any(s.body in text for text in lasting)
     )
-    return [with_text(chat.head[0], text + added), *chat.head[1:]]
+    if (
+        not whole
+        or context.is_in_system
+        or chosen.passages is not None
+        or not chosen.chat.asked
+    ):
+        return context, ""
+    rest = tuple(source for source in context.sources if source not in whole)
+    template = re.sub(r"\{\{CONTEXT\}\}|\[context\]", "", chosen.settings.template)
+    if (context.before + context.after).strip() != template.strip():
+        return (
+            context._replace(sources=rest or (MOVED,)),
+            BARE._replace(sources=whole).text.strip(),
+        )
+    return BARE._replace(sources=rest) if rest else Context(), context._replace(
+        sources=whole
+    ).text.strip()
+
+
+def memories_apart(system: str) -> tuple[str, str]:
+    if not (found := MEMORIES.search(system)):
+        return system, ""
+    lasting = (
+        f"\n<memory_context>\n{found['lasting'][:-1]}</memory_context>"
+        if found["lasting"]
+        else ""
+    )
+    rest = system[: found.start()] + lasting + system[found.end() :]
+    return (
+        rest.lstrip("\n"),
+        f"<memory_context>\n{found['chosen']}\n</memory_context>\n\n",
+    )
 
 
 # ---- render.view: The messages of a request, in their order.
@@ -3214,6 +3419,7 @@ CALLS_LEFT_OUT = "Earlier calls of this turn are left out to fit the context."
 class View:
     chosen: Selection
     head: list[Message]
+    front: list[Message]  # the whole documents
     history: History
     running: list[Message]
 
@@ -3222,7 +3428,7 @@ class View:
         """Matches come last in the history, so that the cached prefix holds."""
         asked = {"role": "user", "content": self.chosen.matches}
         found = [asked, UNDERSTOOD] if self.chosen.matches else []
-        messages = [*self.head, *self.history.messages, *found, *self.running]
+        messages = self.head + self.front + self.history.messages + found + self.running
         settings = self.chosen.settings
         excess = excess_images(flat(map(media_of, messages)), settings)
         for index, message in enumerate(messages if excess else ()):
@@ -3233,21 +3439,34 @@ class View:
 
 
 def render(chosen: Selection) -> View:
-    context, running = context_of(chosen), running_of(chosen)
-    asked = max(
-        n for n, message in enumerate(running) if n == 0 or is_question(message)
+    places, head = arranged(chosen, system_text(chosen)), chosen.chat.head
+    if head and head[0]["role"] != "user":
+        head = [with_text(head[0], places.system), *head[1:]]
+    front = (
+        [{"role": "user", "content": places.front}, UNDERSTOOD] if places.front else []
     )
-    if not context.is_in_system:
-        running[asked] = prefixed(running[asked], context.text)
-    return View(chosen, head_of(chosen, context), history_of(chosen), running)
+    return View(
+        chosen,
+        [m for m in head if not is_empty(m)],
+        front,
+        history_of(chosen),
+        running_of(chosen, places),
+    )
 
 
-def running_of(chosen: Selection) -> list[Message]:
+def running_of(chosen: Selection, places: Places) -> list[Message]:
     """The note of cut calls goes on the first result, which later rounds repeat."""
-    question, settings = chosen.question, chosen.settings
+    question, settings, rounds = chosen.question, chosen.settings, mended(chosen.rounds)
     if question.get("content") is None:
         question = question | {"content": "(empty message)"}
-    messages = [question, *flat(round_.messages for round_ in mended(chosen.rounds))]
+    calls = flat(round_.calls for round_ in rounds)
+    tags = {id(call.answer): places.results.get(id(call.sent), "") for call in calls}
+    loop = flat(round_.messages for round_ in rounds)
+    messages = [question, *(framed(m, after=tags.get(id(m), "")) for m in loop)]
+    asked = max(
+        n for n, message in enumerate(messages) if not n or is_question(message)
+    )
+    messages[asked] = prefixed(messages[asked], places.question)
     results = [n for n, message in enumerate(messages) if message["role"] == "tool"]
     first, last = (results[0], results[-1]) if results else (0, 0)
     if chosen.cut_calls:
@@ -3871,15 +4090,16 @@ def matching_lines(terms: list[str], free: int, view: View) -> list[str]:
     return [lines[place] for place in sorted(lines)]
 
 
-# ---- render.marks: Anthropic's cache marks. Claude caches only up to a mark, and takes
-# at most four.
+# ---- render.marks: Tells a provider what to cache. Claude caches only up to a mark,
+# and GPT from 5.6 only up to a breakpoint or the request's end. Each takes four.
 MOST_MARKS = 4
 MARK = {"cache_control": {"type": "ephemeral"}}
+BREAKPOINT = {"prompt_cache_breakpoint": {"mode": "explicit"}}
 
 
 def marks_in(holders: list[Message]) -> list[Message]:
     parts = [part for holder in holders for part in (holder, *parts_of(holder))]
-    return [part["cache_control"] for part in parts if part.get("cache_control")]
+    return [part[key] for part in parts for key in MARK | BREAKPOINT if part.get(key)]
 
 
 def free_marks(body: Message, head: int) -> int:
@@ -3893,19 +4113,16 @@ def free_marks(body: Message, head: int) -> int:
     return MOST_MARKS - len(earlier) - len(later)
 
 
-def lead_marked(message: Message, lead: str) -> Message:
-    parts = parts_of(message)[1:]
-    if isinstance(message["content"], str):
-        rest = text_of(message).removeprefix(lead).removeprefix("\n\n")
-        parts = [text_part(rest)] * bool(rest)
-    return message | {"content": [text_part(lead) | MARK, *parts]}
-
-
-def end_marked(message: Message) -> Message:
+def marked(message: Message, opening: str, mark: Message) -> Message:
+    """At the end of the text that it opens with or, with no such text, at its own end."""
     parts = parts_of(message)
-    if not parts or blank(str(parts[-1].get("text", ""))):
+    if opening and isinstance(message["content"], str):
+        rest = text_of(message).removeprefix(opening).removeprefix("\n\n")
+        parts = [text_part(opening), *([text_part(rest)] if rest else [])]
+    at = 0 if opening else len(parts) - 1
+    if not parts or blank(str(parts[at].get("text", ""))):
         return message
-    return message | {"content": [*parts[:-1], MARK | parts[-1]]}
+    return message | {"content": [*parts[:at], mark | parts[at], *parts[at + 1 :]]}
 
 
 def loop_marked(body: Message, model: Model) -> Message:
@@ -3923,22 +4140,50 @@ def loop_marked(body: Message, model: Model) -> Message:
     return body | {"messages": messages}
 
 
-def with_marks(body: Message, view: View) -> Message:
-    """On the leading record, the end of the history and the newest result."""
-    settings, history = view.chosen.settings, view.history
-    choice, head = settings.valves.cache_control, len(view.head)
-    if choice == "never" or (choice == "auto" and not settings.model.is_claude):
-        return body
-    free, messages = free_marks(body, head), list(body["messages"])
-    if history.record and free > 0:
-        messages[head], free = lead_marked(messages[head], history.record), free - 1
-    if history.messages and free > 0:
-        end = head + len(history.messages) - 1
-        messages[end], free = end_marked(messages[end]), free - 1
-    body = body | {"messages": messages}
+def mark_for(model: Model, choice: str) -> Message:
+    """Nothing where a provider might refuse it. OpenRouter turns marks into breakpoints."""
+    if model.needs_breakpoints and not model.is_behind_openrouter:
+        return BREAKPOINT if choice == "always" or model.takes_breakpoints else {}
     return (
-        loop_marked(body, settings.model) if view.chosen.rounds and free > 0 else body
+        MARK if choice == "always" or model.is_claude or model.needs_breakpoints else {}
     )
+
+
+def with_marks(body: Message, view: View) -> Message:
+    """On the documents, the leading record, the end of the history and the newest result."""
+    settings, history, head = view.chosen.settings, view.history, len(view.head)
+    model, choice = settings.model, settings.valves.cache_control
+    if model.is_behind_openrouter and choice != "never" and settings.cache_id:
+        # It would pick a provider by the first messages, which a summary rewrites.
+        body = (
+            body
+            if "prompt_cache_key" in body
+            else {"session_id": settings.cache_id} | body
+        )
+    if choice == "never" or not (mark := mark_for(model, choice)):
+        return body
+    start, messages = head + len(view.front), list(body["messages"])
+    ends = [
+        n
+        for n in range(start + 1, start + len(history.messages))
+        if is_question(messages[n])
+    ]
+    places = [(head, "")] if view.front else []
+    places += [(start, history.record)] if history.record else []
+    places += [(start + len(history.messages) - 1, "")] if history.messages else []
+    free = free_marks(body, head)
+    if model.needs_breakpoints:
+        # Its own, at the request's end, counts too; and it looks no further back than one.
+        places = [*places[-1:], *((n - 1, "") for n in ends[-1:]), *places[:-1]][
+            : max(0, free - 1)
+        ]
+    for at, opening in places[: max(0, free)]:
+        messages[at] = marked(messages[at], opening, mark)
+    body = body | {"messages": messages}
+    marks_loop = (
+        view.chosen.rounds and free > len(places) and not model.needs_breakpoints
+    )
+    return loop_marked(body, model) if marks_loop else body
 
 
 # ---- render.body: A View as the body that is sent, by the rules of its provider.
@@ -4085,9 +4330,11 @@ class Archive:
             return
         for url in DATA_URL.findall(item.text):
             self.add(Item("image", url, False))
-        plain = readable(
-            DATA_URL.sub(lambda url: f"(image ref={ref_of(url[0])})", item.text)
-        )
+        plain = DATA_URL.sub(lambda url: f"(image ref={ref_of(url[0])})", item.text)
+        for blob in blobs_in(plain):
+            self.items[ref_of(blob)] = Item("base64", blob, searchable=False)
+            plain = plain.replace(blob, f"(base64 ref={ref_of(blob)})")
+        plain = readable(plain)
         if plain != item.text:
             self.add(item._replace(text=plain), turn)
         elif item.searchable:
@@ -4102,7 +4349,8 @@ class Archive:
         self.refs[number] = ref
         for part in self.turns[ref]:
             self.add(part, number)
-        for message in (turn.question, *(round_.opener for round_ in turn.rounds)):
+        # The forms that are sent, which Fit's markers point into.
+        for message in (turn.question, *flat(r.messages for r in turn.rounds)):
             self.add(Item(message["role"], text_of(message), searchable=False))
 
     def read(self, ref: str) -> Item | None:
@@ -4311,11 +4559,8 @@ class Recall:
         last = chat.turns[-1]
         if not last.may_call(RECALL_TOOL.__eq__):
             return chat
-        replies = flat(self.with_answers(round_).messages for round_ in last.rounds)
-        return replace(
-            chat,
-            turns=[*chat.turns[:-1], Turn(last.question, replies, last.status_lines)],
-        )
+        last = last.with_rounds(list(map(self.with_answers, last.rounds)))
+        return replace(chat, turns=[*chat.turns[:-1], last])
 
     def with_answers(self, round_: Round) -> Round:
         calls, images = list(round_.calls), media_of(round_.images or {})
@@ -4323,7 +4568,7 @@ class Recall:
             if call.name == RECALL_TOOL and RECEIPT.fullmatch(call.result):
                 found = self.answer(*(dig(call.parsed, k) for k in RECALL_ARGUMENTS))
                 answer = with_text(call.answer or {}, found.text)
-                calls[place] = replace(call, answer=answer)
+                calls[place] = replace(call, result=found.text, answer=answer)
                 images += found.images
         shown = with_content({"role": "user"}, TOOL_IMAGES, images) if images else None
         return replace(round_, calls=tuple(calls), images=shown)
@@ -5109,11 +5354,25 @@ class Caller:
     def hints(self, later_system: str, is_final: bool) -> Hints:
         own, typed = self.own_system, self.told("base_user_prompt", "user_prompt")
         systems = () if own is None else (own, own.removeprefix(later_system).strip())
-        texts = flat(
-            s.get("document") or () for s in self.metadata.get("sources") or ()
-        )
+        sources = self.metadata.get("sources") or ()
+        texts = flat(source.get("document") or () for source in sources)
         first = str(texts[0]) if texts else ""
-        return Hints(typed or None, systems, first, is_final or not self.version)
+        return Hints(typed or "", systems, first, is_final or not self.version)
+
+    @property
+    def whole_documents(self) -> tuple[str, ...]:
+        """The texts that the host sends in full on every turn. A search gives distances.
+        After one in a knowledge base, the ids depend on how many files it has hit."""
+        texts: list[object] = []
+        for source in self.metadata.get("sources") or ():
+            kind = dig(source, "source.type")
+            if "distances" in source and kind != "file":
+                break
+            if not (
+                "distances" in source or "tool_result" in source or kind == "web_search"
+            ):
+                texts += source.get("document") or ()
+        return tuple(map(str, texts))
 
     def later_system(self, first: Message, params: Message) -> str:
         """The model's own system prompt, which the host adds after the filters."""
@@ -5596,7 +5855,7 @@ def prefixes_on(branch: list[Message]) -> Iterator[str]:
     replay = internal("utils.middleware", "process_messages_with_output")
     filled = [m for m in branch if m.get("content") or m.get("output")]
     for messages in [branch] if filled == branch else [branch, filled]:
-        turns = parse(replay(messages), NO_LINES).turns
+        turns = parse(replay(messages), Reading()).turns
         yield from prefixes_of(turn.key for turn in turns)
 
 
@@ -5640,6 +5899,13 @@ async def saved_valves(caller: Caller, known: Valves) -> Valves:
             given = {name: value for name, value in stored.items() if value is not None}
             return Valves(**given) if function and function.is_active else Valves()
     return known
+
+
+async def rag_template(caller: Caller) -> str:
+    with contextlib.suppress(Exception):
+        own = str(await caller.setting("rag.template", "RAG_TEMPLATE"))
+        return own if own.strip() else str(internal("config", "DEFAULT_RAG_TEMPLATE"))
+    return ""
 
 
 # ---- host.failures: The error that a reply ended in. No hook is told of it, but the
@@ -6637,7 +6903,7 @@ def next_turn(chat: Chat, settings: Settings) -> Turn:
     def unanswered(turn: Turn) -> Turn:
         rounds = [] if settings.headroom else turn.rounds
         loop = flat(round_.messages for round_ in rounds if round_.calls)
-        return Turn(turn.question, loop, turn.status_lines)
+        return Turn(turn.question, loop, turn.reading)
 
     recent = map(unanswered, chat.turns[-LATELY:])
     return max(recent, key=lambda turn: CL100K.rough(turn.messages))
@@ -6652,7 +6918,7 @@ def next_plans(chat: Chat, answer: str | None, settings: Settings) -> list[Plan]
 
     def ended(text: str) -> Chat:
         end: Message = {"role": "assistant", "content": text}
-        answered = Turn(last.question, [*last.replies, end], last.status_lines)
+        answered = Turn(last.question, [*last.replies, end], last.reading)
         return replace(chat, turns=[*earlier, answered, coming])
 
     likely = (earlier[-1].answer if earlier else "") if answer is None else answer
@@ -6927,6 +7193,8 @@ AGENT_VALVES = {
     "keep_tool_tokens": 0,
     "keep_tool_turns": 0,
     "keep_tools": "",
+    "arrange_for_cache": False,
+    "pack_results": False,
     "cache_control": "never",
 }
 
@@ -7090,6 +7358,9 @@ async def settings_for(
         restores_cap=() < caller.version <= (0, 11, 0) and bool(model.address),
         later_system=caller.later_system(messages[0], model.params),
         headroom=headroom if caller.version and not final else 0,
+        whole_documents=(whole := caller.whole_documents),
+        template=await rag_template(caller) if whole else "",
+        cache_id=digest("cache", caller.user_id, caller.chat_id or opening)[:32],
         forced_tool=str(dig(body, "tool_choice.function.name")),
         parameters=str({k: v for k, v in body.items() if k not in BULKY_FIELDS}),
     )
@@ -7452,7 +7723,7 @@ def with_rounds_apart(chat: Chat, before: Chat, ends: CallEnds) -> Chat:
     last = chat.turns[-1].after(before.turns[-1])
     rounds = list(split(last.rounds, ends))
     if len(rounds) != len(last.rounds):
-        last = replace(last, replies=flat(r.messages for r in rounds), known=None)
+        last = last.with_rounds(rounds)
     return replace(chat, turns=[*chat.turns[:-1], last])
 
 
@@ -7504,6 +7775,9 @@ class Reply:
         self.settings, self.caller, self.worker = settings, caller, worker
         hints = caller.hints(settings.later_system, settings.is_final)
         self.reading = Reading(settings.valves.status_pattern, hints)
+        if settings.valves.pack_results:
+            pack = partial(packed, has_recall=settings.has_recall_tool)
+            self.reading = self.reading._replace(pack=pack)
         access = Access(settings, caller, worker)
         self.supply = SummarySource(worker.jobs, caller, access.route, access.ban)
         self.status, self.recall = status, Recall()

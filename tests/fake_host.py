@@ -27,6 +27,9 @@ WITH_REQUEST_HOOK, INLET_ONLY = HOSTS[2:], HOSTS[:2]
 USER = {"id": "user-1", "role": "user", "name": "Ada"}
 ADMIN = {"id": "admin-1", "role": "admin", "name": "Root"}
 CONNECTION_KEY = "sk-connection-key"
+TEMPLATE = (
+    'Cite as [id], such as <source id="1">.\n\n<context>\n{{CONTEXT}}\n</context>\n'
+)
 HOSTS_OWN_PARAMS = ("system", "function_calling", "stream_response", "custom_params")
 
 
@@ -138,6 +141,7 @@ class FakeHost:
             "ollama.base_urls": [],
             "ollama.api_configs": {},
             "models.default_params": {},
+            "rag.template": TEMPLATE,
         }
         self.engine = sqlalchemy.create_engine(f"sqlite:///{database}?timeout=60")
         self.is_locked = False

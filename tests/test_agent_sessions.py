@@ -18,7 +18,7 @@ def session(cf, facts):
     settings = cf.Settings(cf.Valves(), cf.Model(["agent"]), cf.Window(128_000, "test"))
     caller = cf.Caller.of({"id": "user-1"}, {})
     return lambda *messages: cf.session_for(
-        cf.parse(list(messages), cf.NO_LINES), settings, caller, facts
+        cf.parse(list(messages), cf.Reading()), settings, caller, facts
     )
 
 

@@ -12,13 +12,14 @@ from . import __version__
 # Each module imports only from those before it.
 MODULES = """
     chat.cache chat.messages chat.identity chat.tokens chat.values chat.outcomes
-    chat.calls chat.blocks chat.rounds chat.documents chat.tables chat.turns
+    chat.calls chat.packing chat.blocks chat.rounds chat.documents chat.tables
+    chat.turns
     settings.typed settings.valves settings.rules settings.models settings.windows
     settings.settings
     recall.index
     select.selection select.pace select.pins select.select
     render.text render.names render.listing render.notes render.words render.history
-    render.documents render.view
+    render.documents render.arrangement render.view
     fit.room fit.newest fit.tools fit.history fit.documents fit.loop fit.claims
     fit.matches
     render.marks render.body

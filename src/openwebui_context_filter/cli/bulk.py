@@ -4,7 +4,7 @@ from collections import Counter
 
 from ..plugin.chat.messages import flat, media_of, text_of
 from ..plugin.chat.tokens import CL100K
-from ..plugin.chat.turns import Turn
+from ..plugin.chat.turns import Reading, Turn
 from ..plugin.settings.valves import Valves
 from .saved import SavedTurn
 
@@ -12,7 +12,7 @@ from .saved import SavedTurn
 def bulk_of(turns: list[SavedTurn], valves: Valves) -> dict[str, int]:
     bulk, count = Counter[str](), CL100K.count
     for saved in turns:
-        turn = Turn(saved.question, saved.messages[1:], valves.status_pattern)
+        turn = Turn(saved.question, saved.messages[1:], Reading(valves.status_pattern))
         bulk["user text"] += count(text_of(turn.question))
         bulk["images"] += sum(map(CL100K.image, flat(map(media_of, turn.messages))))
         for round_, (scrubbed, _) in zip(turn.rounds, turn.scrubbed):

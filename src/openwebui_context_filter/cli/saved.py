@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
-from ..plugin.chat.blocks import NO_LINES
 from ..plugin.chat.messages import TOOL_IMAGES, Message, text_of
-from ..plugin.chat.turns import parse
+from ..plugin.chat.turns import Reading, parse
 from .branches import Branch, current_branch
 
 ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool")}
@@ -55,7 +54,7 @@ def saved_chat(record: Any) -> SavedChat:
     messages = [{"role": "system", "content": system}] if system else []
     messages += chain.from_iterable(map(as_sent, branch.messages))
     model = last_model(messages, str(chat.get("model") or ""))
-    parsed = parse(messages, NO_LINES)
+    parsed = parse(messages, Reading())
     return SavedChat(
         title=str(record.get("title") or chat.get("title") or "Untitled"),
         user_id=str(record.get("user_id") or ""),

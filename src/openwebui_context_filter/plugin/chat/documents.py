@@ -48,7 +48,7 @@ class Context(NamedTuple):
 class Hints(NamedTuple):
     """What the host tells of a request. A script may tell none of it."""
 
-    typed: str | None = None  # the running message's first text, without documents
+    typed: str = ""  # the running message's first text, without documents
     own_system: tuple[str, ...] = ()  # with the model's own prompt, and without
     first_document: str = ""
     has_context: bool = True  # at `inlet`, the host has not added it yet
@@ -73,11 +73,12 @@ def question_apart(message: Message, hints: Hints) -> tuple[Message, Context]:
     """The host puts its context before each text part."""
     parts = parts_of(message)
     first = next((str(part["text"]) for part in parts if "text" in part), "")
-    if hints.typed is None:
+    typed = first.rfind(hints.typed) if hints.typed else -1
+    if typed >= 0 and SOURCE_END not in first[typed + len(hints.typed) :]:
+        added = first[:typed]
+    else:  # for Continue, the host adds a message that holds nothing else
         closing = CONTEXT_END.match(first, max(0, first.rfind(SOURCE_END)))
         added = first[: closing.end()] if closing else ""
-    else:
-        added = first[: max(0, first.rfind(hints.typed))]
     if not (context := context_in(added, hints)).sources:
         return message, context
     if isinstance(message["content"], str):

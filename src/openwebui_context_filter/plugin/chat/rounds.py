@@ -79,7 +79,7 @@ def paired(opener: Message, results: list[Message]) -> tuple[Call, ...]:
     return tuple(calls)
 
 
-def rounds_of(replies: list[Message]) -> Iterator[Round]:
+def rounds_of(replies: list[Message], pack: Callable[[Call], Call]) -> Iterator[Round]:
     starts = [n for n, message in enumerate(replies) if message["role"] == "assistant"]
     for start, end in pairwise([*starts, len(replies)]):
         results, remarks, images = [], [], None
@@ -91,7 +91,8 @@ def rounds_of(replies: list[Message]) -> Iterator[Round]:
             else:
                 remarks.append(message)
         remark = joined(remarks) if remarks else None
-        yield Round(replies[start], paired(replies[start], results), images, remark)
+        calls = tuple(map(pack, paired(replies[start], results)))
+        yield Round(replies[start], calls, images, remark)
 
 
 def mended(rounds: Iterable[Round]) -> list[Round]:

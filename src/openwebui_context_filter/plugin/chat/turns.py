@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from .blocks import Block, scrub
+from .blocks import NO_LINES, Block, scrub
 from .calls import RECALL_TOOL, Call
 from .documents import Context, Hints, Source, taken_apart
 from .identity import prefixes_of, ref_of, turn_key
@@ -27,6 +27,14 @@ from .rounds import Round, rounds_of
 NO_QUESTION = {"role": "user", "content": "(The chat begins.)"}
 
 
+class Reading(NamedTuple):
+    """How one reply's requests are read."""
+
+    status_lines: re.Pattern[str] = NO_LINES
+    hints: Hints = Hints()
+    pack: Callable[[Call], Call] = lambda call: call
+
+
 @dataclass(frozen=True, eq=False)
 class Turn:
     """`replies` is all that follows the question, from the first assistant message on.
@@ -34,7 +42,7 @@ class Turn:
 
     question: Message
     replies: list[Message]
-    status_lines: re.Pattern[str]
+    reading: Reading
     known: tuple[int, list[Round]] | None = None  # the rounds of so many replies
 
     @property
@@ -53,7 +61,7 @@ class Turn:
     @cached_property
     def rounds(self) -> list[Round]:
         read, rounds = self.known or (0, [])
-        return [*rounds, *rounds_of(self.replies[read:])]
+        return [*rounds, *rounds_of(self.replies[read:], self.reading.pack)]
 
     def after(self, earlier: "Turn") -> "Turn":
         """The same turn, which need not read again what it has in common with `earlier`."""
@@ -62,13 +70,21 @@ class Turn:
         is_same = goes_on and self.replies[:read] == earlier.replies
         return replace(self, known=(read, earlier.rounds)) if is_same else self
 
+    def with_rounds(self, rounds: list[Round]) -> "Turn":
+        came = {id(c.answer): c.result for round_ in rounds for c in round_.calls}
+        messages = flat(round_.messages for round_ in rounds)
+        replies = [with_text(m, came[id(m)]) if id(m) in came else m for m in messages]
+        return replace(self, replies=replies, known=(len(replies), rounds))
+
     @cached_property
     def scrubbed(self) -> list[tuple[Round, list[Block]]]:
         """Each round with only prose for its text, and the blocks that stood in it."""
         found = []
         for round_ in self.rounds:
             text = text_of(round_.opener)
-            prose, blocks = scrub(text, self.status_lines) if text else (text, [])
+            prose, blocks = (
+                scrub(text, self.reading.status_lines) if text else (text, [])
+            )
             if prose is not text:
                 round_ = replace(round_, opener=with_text(round_.opener, prose))
             found.append((round_, blocks))
@@ -161,7 +177,7 @@ class Chat:
     def running(self) -> Turn:
         first, *later = self.turns[len(self.finished) :]
         replies = first.replies + flat(turn.messages for turn in later)
-        return Turn(first.question, replies, first.status_lines) if later else first
+        return Turn(first.question, replies, first.reading) if later else first
 
     @cached_property
     def prefixes(self) -> tuple[str, ...]:
@@ -180,7 +196,7 @@ def has_turns(body: Message) -> bool:
     )
 
 
-def parse(messages: list[Message], status_lines: re.Pattern[str]) -> Chat:
+def parse(messages: list[Message], reading: Reading) -> Chat:
     head: list[Message] = []
     turns: list[Turn] = []
     replies: list[Message] = []
@@ -188,10 +204,10 @@ def parse(messages: list[Message], status_lines: re.Pattern[str]) -> Chat:
         role = message.get("role")
         if role == "assistant":
             if not turns:
-                turns.append(Turn(dict(NO_QUESTION), replies, status_lines))
+                turns.append(Turn(dict(NO_QUESTION), replies, reading))
             replies.append(message)
         elif role == "user" and is_question(message):
-            turns.append(Turn(message, replies := [], status_lines))
+            turns.append(Turn(message, replies := [], reading))
         elif role in SYSTEM_ROLES:
             head.append(message)
         elif replies and role:
@@ -202,14 +218,7 @@ def parse(messages: list[Message], status_lines: re.Pattern[str]) -> Chat:
     return Chat(head, turns)
 
 
-class Reading(NamedTuple):
-    """How one reply's requests are read."""
-
-    status_lines: re.Pattern[str]
-    hints: Hints
-
-
 def read(messages: list[Message], tools: list[Message], reading: Reading) -> Chat:
     bare, context, thread = taken_apart(messages, reading.hints)
-    chat = parse(bare, reading.status_lines)
+    chat = parse(bare, reading)
     return Chat(chat.head, chat.turns, tools, context, thread)

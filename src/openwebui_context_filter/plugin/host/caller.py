@@ -123,11 +123,25 @@ class Caller:
     def hints(self, later_system: str, is_final: bool) -> Hints:
         own, typed = self.own_system, self.told("base_user_prompt", "user_prompt")
         systems = () if own is None else (own, own.removeprefix(later_system).strip())
-        texts = flat(
-            s.get("document") or () for s in self.metadata.get("sources") or ()
-        )
+        sources = self.metadata.get("sources") or ()
+        texts = flat(source.get("document") or () for source in sources)
         first = str(texts[0]) if texts else ""
-        return Hints(typed or None, systems, first, is_final or not self.version)
+        return Hints(typed or "", systems, first, is_final or not self.version)
+
+    @property
+    def whole_documents(self) -> tuple[str, ...]:
+        """The texts that the host sends in full on every turn. A search gives distances.
+        After one in a knowledge base, the ids depend on how many files it has hit."""
+        texts: list[object] = []
+        for source in self.metadata.get("sources") or ():
+            kind = dig(source, "source.type")
+            if "distances" in source and kind != "file":
+                break
+            if not (
+                "distances" in source or "tool_result" in source or kind == "web_search"
+            ):
+                texts += source.get("document") or ()
+        return tuple(map(str, texts))
 
     def later_system(self, first: Message, params: Message) -> str:
         """The model's own system prompt, which the host adds after the filters."""

@@ -5,10 +5,10 @@ import contextlib
 import inspect
 from collections.abc import Iterable, Iterator
 
-from ..chat.blocks import NO_LINES, scrub
+from ..chat.blocks import scrub
 from ..chat.identity import prefixes_of
 from ..chat.messages import Message, text_of, with_content
-from ..chat.turns import parse
+from ..chat.turns import Reading, parse
 from ..settings.valves import Valves, migrated
 from .caller import Caller
 from .connections import host_user
@@ -48,7 +48,7 @@ def prefixes_on(branch: list[Message]) -> Iterator[str]:
     replay = internal("utils.middleware", "process_messages_with_output")
     filled = [m for m in branch if m.get("content") or m.get("output")]
     for messages in [branch] if filled == branch else [branch, filled]:
-        turns = parse(replay(messages), NO_LINES).turns
+        turns = parse(replay(messages), Reading()).turns
         yield from prefixes_of(turn.key for turn in turns)
 
 
@@ -92,3 +92,10 @@ async def saved_valves(caller: Caller, known: Valves) -> Valves:
             given = {name: value for name, value in stored.items() if value is not None}
             return Valves(**given) if function and function.is_active else Valves()
     return known
+
+
+async def rag_template(caller: Caller) -> str:
+    with contextlib.suppress(Exception):
+        own = str(await caller.setting("rag.template", "RAG_TEMPLATE"))
+        return own if own.strip() else str(internal("config", "DEFAULT_RAG_TEMPLATE"))
+    return ""

@@ -8,7 +8,16 @@ from typing import NamedTuple
 
 from ..chat.calls import Call
 from ..chat.identity import ref_of
-from ..chat.messages import DATA_URL, address_of, leaves, media_of, sendable, text_of
+from ..chat.messages import (
+    DATA_URL,
+    address_of,
+    flat,
+    leaves,
+    media_of,
+    sendable,
+    text_of,
+)
+from ..chat.packing import blobs_in
 from ..chat.turns import Turn
 from ..render.text import quoted
 from .index import Index, spans_of
@@ -96,9 +105,11 @@ class Archive:
             return
         for url in DATA_URL.findall(item.text):
             self.add(Item("image", url, False))
-        plain = readable(
-            DATA_URL.sub(lambda url: f"(image ref={ref_of(url[0])})", item.text)
-        )
+        plain = DATA_URL.sub(lambda url: f"(image ref={ref_of(url[0])})", item.text)
+        for blob in blobs_in(plain):
+            self.items[ref_of(blob)] = Item("base64", blob, searchable=False)
+            plain = plain.replace(blob, f"(base64 ref={ref_of(blob)})")
+        plain = readable(plain)
         if plain != item.text:
             self.add(item._replace(text=plain), turn)
         elif item.searchable:
@@ -113,7 +124,8 @@ class Archive:
         self.refs[number] = ref
         for part in self.turns[ref]:
             self.add(part, number)
-        for message in (turn.question, *(round_.opener for round_ in turn.rounds)):
+        # The forms that are sent, which Fit's markers point into.
+        for message in (turn.question, *flat(r.messages for r in turn.rounds)):
             self.add(Item(message["role"], text_of(message), searchable=False))
 
     def read(self, ref: str) -> Item | None:

@@ -19,7 +19,7 @@ from ..chat.messages import (
 )
 from ..chat.rounds import Round
 from ..chat.tokens import CL100K
-from ..chat.turns import Chat, Turn
+from ..chat.turns import Chat
 from ..render.text import quoted
 from ..render.view import RUNNING_REF, View
 from ..settings.typed import amount
@@ -109,11 +109,8 @@ class Recall:
         last = chat.turns[-1]
         if not last.may_call(RECALL_TOOL.__eq__):
             return chat
-        replies = flat(self.with_answers(round_).messages for round_ in last.rounds)
-        return replace(
-            chat,
-            turns=[*chat.turns[:-1], Turn(last.question, replies, last.status_lines)],
-        )
+        last = last.with_rounds(list(map(self.with_answers, last.rounds)))
+        return replace(chat, turns=[*chat.turns[:-1], last])
 
     def with_answers(self, round_: Round) -> Round:
         calls, images = list(round_.calls), media_of(round_.images or {})
@@ -121,7 +118,7 @@ class Recall:
             if call.name == RECALL_TOOL and RECEIPT.fullmatch(call.result):
                 found = self.answer(*(dig(call.parsed, k) for k in RECALL_ARGUMENTS))
                 answer = with_text(call.answer or {}, found.text)
-                calls[place] = replace(call, answer=answer)
+                calls[place] = replace(call, result=found.text, answer=answer)
                 images += found.images
         shown = with_content({"role": "user"}, TOOL_IMAGES, images) if images else None
         return replace(round_, calls=tuple(calls), images=shown)

@@ -66,13 +66,10 @@ def prefixed(message: Message, text: str) -> Message:
     return message | {"content": [*parts[:at], first, *parts[at + 1 :]]}
 
 
-def head_of(chosen: Selection, context: Context) -> list[Message]:
-    chat, added = chosen.chat, context.text if context.is_in_system else ""
-    if not (chat.thread or added):
-        return chat.head
+def system_text(chosen: Selection) -> str:
+    """With a channel's thread back in its place."""
+    chat = chosen.chat
+    text = "".join(text_of(m) for m in chat.head[:1] if m["role"] != "user")
     thread = excerpt_of(Source("", chat.thread), chosen).body
     notice = "" if thread == chat.thread else notice_of(chosen)
-    text = text_of(chat.head[0]).replace(
-        THREAD_START, THREAD_START + notice + thread, 1
-    )
-    return [with_text(chat.head[0], text + added), *chat.head[1:]]
+    return text.replace(THREAD_START, THREAD_START + notice + thread, 1)

@@ -1,16 +1,26 @@
-"""Anthropic's cache marks. Claude caches only up to a mark, and takes at most four."""
+"""Tells a provider what to cache. Claude caches only up to a mark, and GPT from 5.6 only
+up to a breakpoint or the request's end. Each takes four."""
 
-from ..chat.messages import Message, blank, is_tool_images, parts_of, text_of, text_part
+from ..chat.messages import (
+    Message,
+    blank,
+    is_question,
+    is_tool_images,
+    parts_of,
+    text_of,
+    text_part,
+)
 from ..settings.models import Model
 from .view import View
 
 MOST_MARKS = 4
 MARK = {"cache_control": {"type": "ephemeral"}}
+BREAKPOINT = {"prompt_cache_breakpoint": {"mode": "explicit"}}
 
 
 def marks_in(holders: list[Message]) -> list[Message]:
     parts = [part for holder in holders for part in (holder, *parts_of(holder))]
-    return [part["cache_control"] for part in parts if part.get("cache_control")]
+    return [part[key] for part in parts for key in MARK | BREAKPOINT if part.get(key)]
 
 
 def free_marks(body: Message, head: int) -> int:
@@ -24,19 +34,16 @@ def free_marks(body: Message, head: int) -> int:
     return MOST_MARKS - len(earlier) - len(later)
 
 
-def lead_marked(message: Message, lead: str) -> Message:
-    parts = parts_of(message)[1:]
-    if isinstance(message["content"], str):
-        rest = text_of(message).removeprefix(lead).removeprefix("\n\n")
-        parts = [text_part(rest)] * bool(rest)
-    return message | {"content": [text_part(lead) | MARK, *parts]}
-
-
-def end_marked(message: Message) -> Message:
+def marked(message: Message, opening: str, mark: Message) -> Message:
+    """At the end of the text that it opens with or, with no such text, at its own end."""
     parts = parts_of(message)
-    if not parts or blank(str(parts[-1].get("text", ""))):
+    if opening and isinstance(message["content"], str):
+        rest = text_of(message).removeprefix(opening).removeprefix("\n\n")
+        parts = [text_part(opening), *([text_part(rest)] if rest else [])]
+    at = 0 if opening else len(parts) - 1
+    if not parts or blank(str(parts[at].get("text", ""))):
         return message
-    return message | {"content": [*parts[:-1], MARK | parts[-1]]}
+    return message | {"content": [*parts[:at], mark | parts[at], *parts[at + 1 :]]}
 
 
 def loop_marked(body: Message, model: Model) -> Message:
@@ -54,19 +61,47 @@ def loop_marked(body: Message, model: Model) -> Message:
     return body | {"messages": messages}
 
 
-def with_marks(body: Message, view: View) -> Message:
-    """On the leading record, the end of the history and the newest result."""
-    settings, history = view.chosen.settings, view.history
-    choice, head = settings.valves.cache_control, len(view.head)
-    if choice == "never" or (choice == "auto" and not settings.model.is_claude):
-        return body
-    free, messages = free_marks(body, head), list(body["messages"])
-    if history.record and free > 0:
-        messages[head], free = lead_marked(messages[head], history.record), free - 1
-    if history.messages and free > 0:
-        end = head + len(history.messages) - 1
-        messages[end], free = end_marked(messages[end]), free - 1
-    body = body | {"messages": messages}
+def mark_for(model: Model, choice: str) -> Message:
+    """Nothing where a provider might refuse it. OpenRouter turns marks into breakpoints."""
+    if model.needs_breakpoints and not model.is_behind_openrouter:
+        return BREAKPOINT if choice == "always" or model.takes_breakpoints else {}
     return (
-        loop_marked(body, settings.model) if view.chosen.rounds and free > 0 else body
+        MARK if choice == "always" or model.is_claude or model.needs_breakpoints else {}
     )
+
+
+def with_marks(body: Message, view: View) -> Message:
+    """On the documents, the leading record, the end of the history and the newest result."""
+    settings, history, head = view.chosen.settings, view.history, len(view.head)
+    model, choice = settings.model, settings.valves.cache_control
+    if model.is_behind_openrouter and choice != "never" and settings.cache_id:
+        # It would pick a provider by the first messages, which a summary rewrites.
+        body = (
+            body
+            if "prompt_cache_key" in body
+            else {"session_id": settings.cache_id} | body
+        )
+    if choice == "never" or not (mark := mark_for(model, choice)):
+        return body
+    start, messages = head + len(view.front), list(body["messages"])
+    ends = [
+        n
+        for n in range(start + 1, start + len(history.messages))
+        if is_question(messages[n])
+    ]
+    places = [(head, "")] if view.front else []
+    places += [(start, history.record)] if history.record else []
+    places += [(start + len(history.messages) - 1, "")] if history.messages else []
+    free = free_marks(body, head)
+    if model.needs_breakpoints:
+        # Its own, at the request's end, counts too; and it looks no further back than one.
+        places = [*places[-1:], *((n - 1, "") for n in ends[-1:]), *places[:-1]][
+            : max(0, free - 1)
+        ]
+    for at, opening in places[: max(0, free)]:
+        messages[at] = marked(messages[at], opening, mark)
+    body = body | {"messages": messages}
+    marks_loop = (
+        view.chosen.rounds and free > len(places) and not model.needs_breakpoints
+    )
+    return loop_marked(body, model) if marks_loop else body

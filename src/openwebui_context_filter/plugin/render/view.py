@@ -4,10 +4,20 @@ import json
 from dataclasses import dataclass
 from functools import cached_property
 
-from ..chat.messages import UNDERSTOOD, Message, flat, framed, is_question, media_of
+from ..chat.messages import (
+    UNDERSTOOD,
+    Message,
+    flat,
+    framed,
+    is_empty,
+    is_question,
+    media_of,
+    with_text,
+)
 from ..chat.rounds import mended
 from ..select.selection import Selection
-from .documents import context_of, head_of, prefixed
+from .arrangement import Places, arranged
+from .documents import prefixed, system_text
 from .history import History, history_of
 from .listing import tool_note
 from .names import Names
@@ -22,6 +32,7 @@ CALLS_LEFT_OUT = "Earlier calls of this turn are left out to fit the context."
 class View:
     chosen: Selection
     head: list[Message]
+    front: list[Message]  # the whole documents
     history: History
     running: list[Message]
 
@@ -30,7 +41,7 @@ class View:
         """Matches come last in the history, so that the cached prefix holds."""
         asked = {"role": "user", "content": self.chosen.matches}
         found = [asked, UNDERSTOOD] if self.chosen.matches else []
-        messages = [*self.head, *self.history.messages, *found, *self.running]
+        messages = self.head + self.front + self.history.messages + found + self.running
         settings = self.chosen.settings
         excess = excess_images(flat(map(media_of, messages)), settings)
         for index, message in enumerate(messages if excess else ()):
@@ -41,21 +52,34 @@ class View:
 
 
 def render(chosen: Selection) -> View:
-    context, running = context_of(chosen), running_of(chosen)
-    asked = max(
-        n for n, message in enumerate(running) if n == 0 or is_question(message)
+    places, head = arranged(chosen, system_text(chosen)), chosen.chat.head
+    if head and head[0]["role"] != "user":
+        head = [with_text(head[0], places.system), *head[1:]]
+    front = (
+        [{"role": "user", "content": places.front}, UNDERSTOOD] if places.front else []
     )
-    if not context.is_in_system:
-        running[asked] = prefixed(running[asked], context.text)
-    return View(chosen, head_of(chosen, context), history_of(chosen), running)
+    return View(
+        chosen,
+        [m for m in head if not is_empty(m)],
+        front,
+        history_of(chosen),
+        running_of(chosen, places),
+    )
 
 
-def running_of(chosen: Selection) -> list[Message]:
+def running_of(chosen: Selection, places: Places) -> list[Message]:
     """The note of cut calls goes on the first result, which later rounds repeat."""
-    question, settings = chosen.question, chosen.settings
+    question, settings, rounds = chosen.question, chosen.settings, mended(chosen.rounds)
     if question.get("content") is None:
         question = question | {"content": "(empty message)"}
-    messages = [question, *flat(round_.messages for round_ in mended(chosen.rounds))]
+    calls = flat(round_.calls for round_ in rounds)
+    tags = {id(call.answer): places.results.get(id(call.sent), "") for call in calls}
+    loop = flat(round_.messages for round_ in rounds)
+    messages = [question, *(framed(m, after=tags.get(id(m), "")) for m in loop)]
+    asked = max(
+        n for n, message in enumerate(messages) if not n or is_question(message)
+    )
+    messages[asked] = prefixed(messages[asked], places.question)
     results = [n for n, message in enumerate(messages) if message["role"] == "tool"]
     first, last = (results[0], results[-1]) if results else (0, 0)
     if chosen.cut_calls:

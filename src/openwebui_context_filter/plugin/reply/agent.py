@@ -28,6 +28,8 @@ AGENT_VALVES = {
     "keep_tool_tokens": 0,
     "keep_tool_turns": 0,
     "keep_tools": "",
+    "arrange_for_cache": False,
+    "pack_results": False,
     "cache_control": "never",
 }
 

@@ -138,5 +138,5 @@ def with_rounds_apart(chat: Chat, before: Chat, ends: CallEnds) -> Chat:
     last = chat.turns[-1].after(before.turns[-1])
     rounds = list(split(last.rounds, ends))
     if len(rounds) != len(last.rounds):
-        last = replace(last, replies=flat(r.messages for r in rounds), known=None)
+        last = last.with_rounds(rounds)
     return replace(chat, turns=[*chat.turns[:-1], last])

@@ -9,6 +9,7 @@ from functools import partial
 from ..build import build
 from ..chat.calls import RECALL_TOOL
 from ..chat.messages import Message, flat, media_of, tool_name
+from ..chat.packing import packed
 from ..chat.turns import Chat, Reading
 from ..fit.room import as_counted, comfortable, everything
 from ..host.caller import Caller
@@ -51,6 +52,9 @@ class Reply:
         self.settings, self.caller, self.worker = settings, caller, worker
         hints = caller.hints(settings.later_system, settings.is_final)
         self.reading = Reading(settings.valves.status_pattern, hints)
+        if settings.valves.pack_results:
+            pack = partial(packed, has_recall=settings.has_recall_tool)
+            self.reading = self.reading._replace(pack=pack)
         access = Access(settings, caller, worker)
         self.supply = SummarySource(worker.jobs, caller, access.route, access.ban)
         self.status, self.recall = status, Recall()

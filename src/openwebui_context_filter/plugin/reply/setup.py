@@ -3,10 +3,12 @@
 import asyncio
 import logging
 
+from ..chat.identity import digest
 from ..chat.messages import Message, dig, text_of
 from ..host.caller import Caller
 from ..host.catalog import listed, listed_names, model_of
 from ..host.routing import is_same
+from ..host.saved import rag_template
 from ..recall.tool import RECALL_SPEC
 from ..report import log
 from ..settings.models import Model
@@ -97,6 +99,9 @@ async def settings_for(
         restores_cap=() < caller.version <= (0, 11, 0) and bool(model.address),
         later_system=caller.later_system(messages[0], model.params),
         headroom=headroom if caller.version and not final else 0,
+        whole_documents=(whole := caller.whole_documents),
+        template=await rag_template(caller) if whole else "",
+        cache_id=digest("cache", caller.user_id, caller.chat_id or opening)[:32],
         forced_tool=str(dig(body, "tool_choice.function.name")),
         parameters=str({k: v for k, v in body.items() if k not in BULKY_FIELDS}),
     )

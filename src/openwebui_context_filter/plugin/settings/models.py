@@ -2,6 +2,7 @@
 
 import math
 import re
+import urllib.parse
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -111,7 +112,27 @@ class Model:
 
     @property
     def is_behind_openrouter(self) -> bool:
-        return "top_provider" in self.entry
+        return "top_provider" in self.entry or self.domain == "openrouter.ai"
+
+    @property
+    def domain(self) -> str:
+        host = urllib.parse.urlsplit(self.address).hostname or ""
+        return ".".join(host.split(".")[-2:])
+
+    @property
+    def needs_breakpoints(self) -> bool:
+        told = re.search(r"gpt-(\d\d?)(?:\.(\d+))?\b(?<!-35)", self.family)
+        return bool(told and (int(told[1]), int(told[2] or 0)) >= (5, 6))
+
+    @property
+    def takes_breakpoints(self) -> bool:
+        """Some gateways refuse them. Only OpenAI lists its models as the system's."""
+        is_listed = dig(self.entry, "openai.owned_by") == "system"
+        return (
+            self.domain in ("openai.com", "azure.com")
+            or is_listed
+            or self.is_behind_litellm
+        )
 
     @property
     def is_behind_litellm(self) -> bool:

@@ -25,6 +25,9 @@ class Settings:
     restores_cap: bool = False  # whether the host puts a model's own max_tokens back
     later_system: str = ""  # the model's own prompt, which the host adds afterwards
     headroom: int = 0  # tokens for the tools and results that it adds afterwards
+    whole_documents: tuple[str, ...] = ()
+    template: str = ""  # the admin's RAG template, where there are such documents
+    cache_id: str = ""
     forced_tool: str = ""
     parameters: str = ""  # the request's other fields, which an error may quote
 
@@ -44,6 +47,13 @@ class Settings:
         counts_both = self.window.source.endswith("context_length")
         is_apart = self.model.limits_input_alone and not counts_both
         return 0 if is_apart else self.model.reply_cap
+
+    @property
+    def arranges(self) -> bool:
+        """A pipe may read nothing but the last message, so it needs the valve set."""
+        is_set = "arrange_for_cache" in self.valves.model_fields_set
+        is_pipe = not self.model.entry.keys().isdisjoint(("pipe", "pipeline"))
+        return self.valves.arrange_for_cache and (is_set or not is_pipe)
 
     @property
     def match_tokens(self) -> int:

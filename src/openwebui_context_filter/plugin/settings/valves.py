@@ -136,11 +136,18 @@ class Valves(BaseModel):
         "is sent again: one pattern a line, where `*` is any text. A wide pattern "
         "removes prose too.",
     )
+    arrange_for_cache: bool = valve(
+        True,
+        "Send whole files before the history, and citation tags and memories where they "
+        "keep the provider's cache. Nothing is lost. At Default, not for pipes.",
+    )
+    pack_results: bool = valve(
+        True, "Send tool results without JSON's indentation or long runs of base64."
+    )
     cache_control: Literal["auto", "always", "never"] = valve(
         "auto",
         "Mark the part of a request that the next one will repeat, so that the provider "
-        "can cache it. `auto` does so for Claude only, since some other providers "
-        "refuse the mark.",
+        "can cache it. `auto` does so only where the mark is needed and known to be taken.",
     )
     no_summary_models: str = valve(
         "",
