@@ -920,6 +920,7 @@ BASE64_RUN = re.compile(
     r"(?:[A-Za-z0-9+/]{60,}+(?:\\r|\r)?+(?:\\n|\n)?+)++[A-Za-z0-9+/]*+=*+"
 )
 BASE64_SIGN = re.compile(r"[A-Za-z0-9+/\\\r\n]{100}")
+BASE64_KINDS = ("[g-z]", "[G-Z]", r"\d")
 FILE_KEY = re.compile(r"(?:file|path)(?:_?name)?s?$", re.IGNORECASE)
 
 
@@ -928,14 +929,9 @@ def blobs_in(text: str) -> list[str]:
     spots = range(0, len(text), LEAST_BASE64 // 2) if len(text) > LEAST_BASE64 else ()
     if not any(BASE64_SIGN.match(text, spot) for spot in spots):
         return []
-    runs = (
-        run
-        for run in BASE64_RUN.findall(DATA_URL.sub("", text))
-        if len(run) >= LEAST_BASE64
-    )
-    return [
-        r for r in runs if all(re.search(kind, r) for kind in ("[g-z]", "[G-Z]", r"\d"))
-    ]
+    runs = BASE64_RUN.findall(DATA_URL.sub("", text))
+    long = (run for run in runs if len(run) >= LEAST_BASE64)
+    return [run for run in long if all(re.search(kind, run) for kind in BASE64_KINDS)]
 
 
 def is_file_text(call: Call) -> bool:
@@ -967,11 +963,9 @@ def packed(call: Call, has_recall: bool) -> Call:
     text = DATA_URL.sub(lambda url: marker("Image", url[0]), without_indentation(call))
     for blob in blobs_in(text):
         text = text.replace(blob, marker(f"{len(blob)} characters of base64", blob))
-    return (
-        call
-        if text == call.result
-        else replace(call, answer=with_text(call.answer, text))
-    )
+    if text == call.result:
+        return call
+    return replace(call, answer=with_text(call.answer, text))
 
 
 # ---- chat.blocks: Takes tool blocks, reasoning and status lines out of assistant text,
@@ -2361,7 +2355,7 @@ class Settings:
     restores_cap: bool = False  # whether the host puts a model's own max_tokens back
     later_system: str = ""  # the model's own prompt, which the host adds afterwards
     headroom: int = 0  # tokens for the tools and results that it adds afterwards
-    whole_documents: tuple[str, ...] = ()
+    whole_documents: frozenset[str] = frozenset()
     template: str = ""  # the admin's RAG template, where there are such documents
     cache_id: str = ""
     forced_tool: str = ""
@@ -2620,13 +2614,15 @@ def is_set(valves: Valves, name: str) -> bool:
 
 
 def removal_pays(turns: list[Turn], valves: Valves) -> Callable[[int, int, int], bool]:
-    """Whether the turns from `start` to `end` cost half of `token_budget` a turn, at the
-    pace of the moment when `finished` turns were."""
+    """Whether the turns from `start` to `end`, at the pace of the moment when `finished`
+    turns were, outweigh the later ones by half of `token_budget`. The provider has to read
+    those again."""
     sizes = list(accumulate((turn.weight for turn in turns), initial=0))
 
     def pays(start: int, end: int, finished: int) -> bool:
-        cost = (sizes[max(start, end)] - sizes[start]) * pace_at(turns, finished)
-        return 2 * cost >= valves.token_budget
+        edge = sizes[max(start, end)]
+        saved = (edge - sizes[start]) * pace_at(turns, finished)
+        return 2 * (saved - (sizes[finished] - edge)) >= valves.token_budget
 
     return pays
 
@@ -3330,9 +3326,7 @@ class Places(NamedTuple):
     system: str  # its whole text
     front: str  # before the history
     question: str  # before what the user typed
-    results: dict[
-        int, str
-    ]  # after a result, by the identity of its call as it was sent
+    results: dict[int, str]  # after a result, by the identity of its call as sent
 
 
 def arranged(chosen: Selection, system: str) -> Places:
@@ -3352,62 +3346,42 @@ def citations_apart(
 ) -> tuple[Context, dict[int, str]]:
     """Each tag goes with the result that it names. With no documents, the host's
     instructions go with the first of them."""
-    tags = {
-        source.name: source for source in reversed(context.sources) if not source.body
-    }
-
-    def tags_of(call: Call) -> tuple[Source, ...]:
-        return tuple(tags[name] for name in dict.fromkeys(call.sources) if name in tags)
-
-    named = set(flat(call.sources for call in chosen.chat.running.calls if tags))
+    if not (tags := {s.name: s for s in reversed(context.sources) if not s.body}):
+        return context, {}
+    named = set(flat(call.sources for call in chosen.chat.running.calls))
     rest = tuple(s for s in context.sources if s.body or s.name not in named)
     results, frame = {}, Context() if rest else context
-    for call in filter(tags_of, flat(round_.calls for round_ in chosen.rounds if tags)):
-        results[id(call.sent)], frame = (
-            frame._replace(sources=tags_of(call)).text.strip(),
-            Context(),
-        )
+    for call in flat(round_.calls for round_ in chosen.rounds):
+        if own := [tags[name] for name in dict.fromkeys(call.sources) if name in tags]:
+            results[id(call.sent)] = frame._replace(sources=tuple(own)).text.strip()
+            frame = Context()
     return context._replace(sources=rest) if rest else Context(), results
 
 
 def whole_documents_apart(context: Context, chosen: Selection) -> tuple[Context, str]:
     """The instructions go with them, unless those change with the question or the time."""
-    lasting = chosen.settings.whole_documents
-    whole = tuple(
-        s for s in context.sources if s.body and any(s.body in text for text in lasting)
-    )
-    if (
-        not whole
-        or context.is_in_system
-        or chosen.passages is not None
-        or not chosen.chat.asked
-    ):
+    texts = chosen.settings.whole_documents
+    whole = tuple(s for s in context.sources if s.body in texts)
+    is_cut = chosen.passages is not None
+    if not whole or context.is_in_system or is_cut or not chosen.chat.asked:
         return context, ""
-    rest = tuple(source for source in context.sources if source not in whole)
+    rest = tuple(s for s in context.sources if s.body not in texts)
     template = re.sub(r"\{\{CONTEXT\}\}|\[context\]", "", chosen.settings.template)
-    if (context.before + context.after).strip() != template.strip():
-        return (
-            context._replace(sources=rest or (MOVED,)),
-            BARE._replace(sources=whole).text.strip(),
-        )
-    return BARE._replace(sources=rest) if rest else Context(), context._replace(
-        sources=whole
-    ).text.strip()
+    if (context.before + context.after).strip() == template.strip():
+        front, context = context, BARE._replace(sources=rest) if rest else Context()
+    else:
+        front, context = BARE, context._replace(sources=rest or (MOVED,))
+    return context, front._replace(sources=whole).text.strip()
 
 
 def memories_apart(system: str) -> tuple[str, str]:
+    """The system text with the lasting memories, and those chosen for this question."""
     if not (found := MEMORIES.search(system)):
         return system, ""
-    lasting = (
-        f"\n<memory_context>\n{found['lasting'][:-1]}</memory_context>"
-        if found["lasting"]
-        else ""
-    )
-    rest = system[: found.start()] + lasting + system[found.end() :]
-    return (
-        rest.lstrip("\n"),
-        f"<memory_context>\n{found['chosen']}\n</memory_context>\n\n",
-    )
+    block, lasting = "<memory_context>\n{}\n</memory_context>".format, found["lasting"]
+    kept = f"\n{block(lasting.rstrip())}" if lasting else ""
+    rest = system[: found.start()] + kept + system[found.end() :]
+    return rest.lstrip("\n"), f"{block(found['chosen'])}\n\n"
 
 
 # ---- render.view: The messages of a request, in their order.
@@ -3555,22 +3529,16 @@ def newest_round(chosen: Selection) -> list[Message]:
 
 
 def newest_messages(chosen: Selection) -> list[Message]:
-    images = {"content": media_of(chosen.question)}
-    return [*last_exchange(chosen), images, *newest_round(chosen)]
+    return [*last_exchange(chosen), *newest_round(chosen)]
 
 
 def shrink_newest(chosen: Selection, grant: int) -> Selection:
-    """Images and calls that have no room go. Long texts then keep their head and tail."""
+    """Calls that have no room go. Long texts then keep their head and tail."""
     settings, ruler = chosen.settings, chosen.settings.ruler
     grant -= sum(
         min(ruler.size([m], grant), LEAST_CLIP_TOKENS) for m in last_exchange(chosen)
     )
-    question = with_images_within(chosen.question, grant * 3 // 4, settings)
-    chosen = replace(chosen, question=question)
-    if chosen.rounds:
-        chosen = with_sendable_calls(
-            chosen, grant - ruler.size([{"content": media_of(question)}])
-        )
+    chosen = with_sendable_calls(chosen, grant) if chosen.rounds else chosen
     messages, unsent = newest_messages(chosen), chosen.unsent_calls
     texts = [*map(text_of, messages), *(call.result for call in unsent)]
     sizes = [ruler.count(text, grant) for text in texts]
@@ -3951,6 +3919,13 @@ def shrink_words(chosen: Selection, grant: int) -> Selection:
     return replace(chosen, word_tokens=grant)
 
 
+def shrink_images(chosen: Selection, grant: int) -> Selection:
+    question = with_images_within(chosen.question, grant, chosen.settings)
+    return replace(chosen, question=question)
+
+
+images_size = size_of(lambda chosen: [{"content": media_of(chosen.question)}])
+IMAGES = Claim("the question's images", images_size, shrink_images, 2 / 3)
 # An oversized result gets under half the window, so later rounds need no new cut.
 NEWEST = Claim(
     "newest results and exchange", size_of(newest_messages), shrink_newest, 0.4
@@ -3966,7 +3941,7 @@ OLDER = Claim("older rounds", older_size, shrink_older, least=80)
 TRAFFIC = Claim("old tool traffic", traffic_size, shrink_traffic)
 # The most needed first. Those in one row share what the rows above have left.
 CLAIMS = (
-    (NEWEST,),
+    (NEWEST, IMAGES),
     (TOOLS,),
     (PINS,),
     (WORDS_SAID,),
@@ -4144,46 +4119,42 @@ def mark_for(model: Model, choice: str) -> Message:
     """Nothing where a provider might refuse it. OpenRouter turns marks into breakpoints."""
     if model.needs_breakpoints and not model.is_behind_openrouter:
         return BREAKPOINT if choice == "always" or model.takes_breakpoints else {}
-    return (
-        MARK if choice == "always" or model.is_claude or model.needs_breakpoints else {}
-    )
+    is_needed = choice == "always" or model.is_claude or model.needs_breakpoints
+    return MARK if is_needed else {}
+
+
+def marked_places(view: View) -> list[tuple[int, str]]:
+    """Each message's index, and the text in it that is marked if that is not all of it."""
+    history, start = view.history.messages, len(view.head) + len(view.front)
+    lasting = [(len(view.head), "")] if view.front else []
+    lasting += [(start, view.history.record)] if view.history.record else []
+    later = [n for n, message in enumerate(history) if n and is_question(message)]
+    ends = [(start + n - 1, "") for n in (len(history), *later[-1:]) if n]
+    # GPT finds the last request's prefix only at a breakpoint. Claude looks back for it.
+    if view.chosen.settings.model.needs_breakpoints:
+        return ends + lasting
+    return lasting + ends[:1]
 
 
 def with_marks(body: Message, view: View) -> Message:
     """On the documents, the leading record, the end of the history and the newest result."""
-    settings, history, head = view.chosen.settings, view.history, len(view.head)
+    settings, messages = view.chosen.settings, list(body["messages"])
     model, choice = settings.model, settings.valves.cache_control
-    if model.is_behind_openrouter and choice != "never" and settings.cache_id:
-        # It would pick a provider by the first messages, which a summary rewrites.
-        body = (
-            body
-            if "prompt_cache_key" in body
-            else {"session_id": settings.cache_id} | body
-        )
-    if choice == "never" or not (mark := mark_for(model, choice)):
+    if choice == "never":
         return body
-    start, messages = head + len(view.front), list(body["messages"])
-    ends = [
-        n
-        for n in range(start + 1, start + len(history.messages))
-        if is_question(messages[n])
-    ]
-    places = [(head, "")] if view.front else []
-    places += [(start, history.record)] if history.record else []
-    places += [(start + len(history.messages) - 1, "")] if history.messages else []
-    free = free_marks(body, head)
-    if model.needs_breakpoints:
-        # Its own, at the request's end, counts too; and it looks no further back than one.
-        places = [*places[-1:], *((n - 1, "") for n in ends[-1:]), *places[:-1]][
-            : max(0, free - 1)
-        ]
-    for at, opening in places[: max(0, free)]:
+    if model.is_behind_openrouter and "prompt_cache_key" not in body:
+        # It would pick a provider by the first messages, which a summary rewrites.
+        body = {"session_id": settings.cache_id} | body
+    if not (mark := mark_for(model, choice)):
+        return body
+    # GPT's own breakpoint, at the request's end, counts too.
+    free = max(0, free_marks(body, len(view.head)) - model.needs_breakpoints)
+    for at, opening in (places := marked_places(view))[:free]:
         messages[at] = marked(messages[at], opening, mark)
     body = body | {"messages": messages}
-    marks_loop = (
-        view.chosen.rounds and free > len(places) and not model.needs_breakpoints
-    )
-    return loop_marked(body, model) if marks_loop else body
+    if view.chosen.rounds and free > len(places) and not model.needs_breakpoints:
+        return loop_marked(body, model)
+    return body
 
 
 # ---- render.body: A View as the body that is sent, by the rules of its provider.
@@ -5360,19 +5331,17 @@ class Caller:
         return Hints(typed or "", systems, first, is_final or not self.version)
 
     @property
-    def whole_documents(self) -> tuple[str, ...]:
+    def whole_documents(self) -> frozenset[str]:
         """The texts that the host sends in full on every turn. A search gives distances.
         After one in a knowledge base, the ids depend on how many files it has hit."""
         texts: list[object] = []
         for source in self.metadata.get("sources") or ():
-            kind = dig(source, "source.type")
-            if "distances" in source and kind != "file":
+            kind, is_searched = dig(source, "source.type"), "distances" in source
+            if is_searched and kind != "file":
                 break
-            if not (
-                "distances" in source or "tool_result" in source or kind == "web_search"
-            ):
+            if not (is_searched or "tool_result" in source or kind == "web_search"):
                 texts += source.get("document") or ()
-        return tuple(map(str, texts))
+        return frozenset(str(text) for text in texts if text)
 
     def later_system(self, first: Message, params: Message) -> str:
         """The model's own system prompt, which the host adds after the filters."""
@@ -7643,11 +7612,10 @@ def restored(came: Parts, sent: Parts, first: Parts, reading: Reading) -> Chat:
     if citations := tuple(source for source in now.sources if not source.body):
         old = read([*first.system, first.middle[0]], [], reading).context
         documents = tuple(source for source in old.sources if source.body)
-        context = (old if documents else now)._replace(sources=documents + citations)
-        chat = read(
-            [*came.system, *first.before, first.middle[0], *loop], tools, reading
-        )
-        return replace(chat, context=context)
+        frame = old if documents and not now.is_in_system else now
+        messages = [*came.system, *first.before, first.middle[0], *loop]
+        context = frame._replace(sources=documents + citations)
+        return replace(read(messages, tools, reading), context=context)
     system = (
         first.system
         if first.system[:1] != sent.system[:1] and not came.system

@@ -12,9 +12,10 @@ import typer
 from harness.gateway import Gateway
 from harness.installs import use_vocabulary
 from harness.openwebui import NEWEST, Host
+from harness.scenes import SCENES
 from harness.workloads import BUILT
 
-from . import cost, evidence, soak, speed
+from . import cost, everyday, evidence, soak, speed
 from .chart import chart as draw
 
 app = typer.Typer(callback=use_vocabulary, help=__doc__, add_completion=False)
@@ -89,6 +90,26 @@ def cost_command(
     ]
     if chart:
         chart.write_text(draw(rows), "utf-8")
+
+
+@app.command("everyday")
+def everyday_command(
+    scenes: Annotated[list[str] | None, typer.Argument(help=", ".join(SCENES))] = None,
+    subject: Annotated[
+        list[str] | None, typer.Option(help="As for cost. Repeatable.")
+    ] = None,
+    host: str = NEWEST,
+    scale: Annotated[float, typer.Option(help="Stretches every text.")] = 1,
+):
+    """Three bills for chats about files, the web and nothing much, on a real Open WebUI."""
+    with usage_errors():
+        texts = subject or ["ours", "none"]
+        subjects = [each for text in texts for each in cost.subjects(text, [{}])]
+    if missing := [name for name in scenes or () if name not in SCENES]:
+        raise typer.BadParameter(f"no such scene: {', '.join(missing)}")
+    for each in subjects:
+        for row in everyday.measure(each, scenes or list(SCENES), host, scale):
+            show(row)
 
 
 @app.command("chart")

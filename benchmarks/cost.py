@@ -39,6 +39,11 @@ class Subject:
             "CONTEXT_COMPACTION_TOKEN_THRESHOLD": str(self.settings["threshold"]),
         }
 
+    def install(self, host):
+        if self.file:
+            host.add_function(self.file.read_text("utf-8"))
+            host.set_valves(**self.valves)
+
 
 def subjects(text, valve_sets):
     """What one --subject stands for. A filter is a subject for each set of valves."""
@@ -98,9 +103,7 @@ def measure(subject, names, window, model, version):
 
     with Gateway() as gateway, RealHost(version, gateway, **subject.env) as host:
         host.set_model(model)
-        if subject.file:
-            host.add_function(subject.file.read_text("utf-8"))
-            host.set_valves(**subject.valves)
+        subject.install(host)
         yield from rows(subject, names, version, play_chat)
 
 

@@ -5,6 +5,7 @@ import json
 import re
 import threading
 import time
+import zlib
 from collections import Counter, deque
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -23,8 +24,12 @@ MARK = re.compile(r"MARK-\d+")
 # What a request quotes of turns that it does not show.
 QUOTED = re.compile(r"<(user_said|earlier_passages)\b.*?</\1>", re.DOTALL)
 MODELS = [
-    *({"id": name} for name in ("chat", "claude-chat", "summarizer")),
-    {"id": "claude-routed", "top_provider": {}},  # as OpenRouter lists a model
+    *({"id": name} for name in ("chat", "chat-2", "claude-chat", "summarizer")),
+    # As OpenRouter lists its models.
+    *(
+        {"id": name, "top_provider": {}}
+        for name in ("claude-routed", "claude-routed-2")
+    ),
 ]
 
 
@@ -99,6 +104,13 @@ class Pause:
 
 def mark_numbers(text):
     return sorted({int(mark.removeprefix("MARK-")) for mark in MARK.findall(text)})
+
+
+def vector(text):
+    """Texts that share long words lie close together."""
+    words = re.findall(r"\w{5,}", text.lower())
+    counts = Counter(zlib.crc32(word.encode()) % 255 for word in words)
+    return [0.1, *(counts[place] for place in range(255))]
 
 
 def completion(message, finish="stop", **usage):
@@ -185,6 +197,7 @@ class Gateway:
         )
         self.script, self.faults = deque(), deque()
         self.chats, self.summaries, self.busy = [], [], []
+        self.pages, self.hits = {}, []  # of the web, and of any search in it
         self.caches = {False: PrefixCache(), True: MarkedCache()}
 
     def __enter__(self):
@@ -262,6 +275,10 @@ class Handler(BaseHTTPRequestHandler):
             self.wfile.write(data)
 
     def do_GET(self):
+        if page := self.server.gateway.pages.get(self.path):
+            html = f"<html><body><p>{page}</p></body></html>"
+            self.write(Raw(200, html, {"Content-Type": "text/html"}))
+            return
         ollama = [{"name": "summarizer:latest", "model": "summarizer:latest"}]
         listed = {"data": [model | {"object": "model"} for model in MODELS]}
         self.write(Raw(200, listed | {"models": ollama * self.path.endswith("/tags")}))
@@ -271,5 +288,10 @@ class Handler(BaseHTTPRequestHandler):
         headers = {name.lower(): value for name, value in self.headers.items()}
         if self.path.endswith("/api/show"):  # Ollama's facts about a model
             self.write(Raw(200, {}))
+        elif self.path == "/search":
+            self.write(Raw(200, self.server.gateway.hits))
+        elif self.path.endswith("/embeddings"):
+            texts = [body["input"]] if isinstance(body["input"], str) else body["input"]
+            self.write(Raw(200, {"data": [{"embedding": vector(t)} for t in texts]}))
         else:
             self.write(self.server.gateway.answer(Request(self.path, headers, body)))

@@ -106,6 +106,16 @@ class Host(Service):
             "RAG_EMBEDDING_ENGINE": "openai",
             "RAG_OPENAI_API_BASE_URL": gateway.url,
             "BYPASS_EMBEDDING_AND_RETRIEVAL": "true",
+            "RAG_EMBEDDING_BATCH_SIZE": "100",
+            "ENABLE_RETRIEVAL_QUERY_GENERATION": "false",
+            # The gateway is the search engine, and serves the pages.
+            "ENABLE_WEB_SEARCH": "true",
+            "WEB_SEARCH_ENGINE": "external",
+            "WEB_SEARCH_RESULT_COUNT": "10",
+            "EXTERNAL_WEB_SEARCH_URL": f"{gateway.root}/search",
+            "EXTERNAL_WEB_SEARCH_API_KEY": GATEWAY_KEY,
+            "ENABLE_LOCAL_WEB_FETCH": "true",
+            "ENABLE_RAG_LOCAL_WEB_FETCH": "true",
             # A chat in the browser would ask the scripted model for these.
             "ENABLE_TITLE_GENERATION": "false",
             "ENABLE_TAGS_GENERATION": "false",
@@ -182,14 +192,14 @@ class Host(Service):
         return file | {"content_type": kind, "context": "full"}
 
     @contextlib.contextmanager
-    def configured(self, path, **changes):
+    def configured(self, path, update=None, **changes):
         """Other admin settings, for the length of a `with` block."""
         config = self.get(path)
-        self.post(path, config | changes)
+        self.post(update or path, config | changes)
         try:
             yield
         finally:
-            self.post(path, config)
+            self.post(update or path, config)
 
     def set_valves(self, **valves):
         self.post(f"{FUNCTION}/valves/update", valves)

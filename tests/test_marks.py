@@ -1,5 +1,6 @@
 import json
 
+import httpx
 import pytest
 
 from harness.workloads import call
@@ -14,6 +15,8 @@ from tests.chats import (
     used,
     user,
 )
+
+pytest_plugins = ["tests.fake_host"]
 
 MARKED = {"type": "ephemeral"}
 LITELLM, OPENROUTER = {"provider": "litellm"}, {"top_provider": {}}
@@ -94,3 +97,55 @@ async def test_rounds_that_the_host_merges_are_parted_again_and_marked(make):
     assert marked == [False, True, True]
     apart = [m for made, got in zip(calls, results) for m in (reply("", made), got)]
     assert session.body["messages"] == [user(), *apart]
+
+
+@pytest.fixture
+def through(fake_host, monkeypatch):
+    """Makes a chat with a model at an address that nothing can be sent to. As for a list of
+    Model IDs, its entry says nothing of the provider."""
+
+    async def unreachable(*_, **__):
+        raise httpx.ConnectError("no network")
+
+    monkeypatch.setattr(httpx.AsyncClient, "send", unreachable)
+
+    def through(name, address):
+        host = fake_host()
+        host.config["openai.api_base_urls"] = [address]
+        host.add_model(name)
+        return host
+
+    return through
+
+
+async def test_openrouter_is_known_by_its_address_and_told_which_chat_this_is(through):
+    host = through(name := "anthropic/claude-5", "https://openrouter.ai/api/v1")
+    chat = host.chat(talk(3))
+    seen = await chat.ask(model=name, rounds=[used("ok")])
+    assert seen.body["cache_control"] == MARKED
+    later, other = await chat.ask(model=name), await host.chat().ask(model=name)
+    assert (
+        seen.body["session_id"] == later.body["session_id"] != other.body["session_id"]
+    )
+    assert chat.id not in seen.body["session_id"]
+    assert (await chat.ask(model=name, session_id="own")).body["session_id"] == "own"
+
+
+@pytest.mark.parametrize(
+    ("name", "address", "is_marked"),
+    [
+        ("gpt-5.6", "https://api.openai.com/v1", True),
+        ("GPT-6-mini", "https://firm.openai.azure.com/openai/v1", True),
+        ("gpt-5.5", "https://api.openai.com/v1", False),
+        ("gpt-35-turbo", "https://firm.openai.azure.com/openai/v1", False),
+        ("gpt-5.6", "https://gateway.test/v1", False),
+        ("gpt-5.6", "https://openai.com.gateway.test/v1", False),
+    ],
+)
+async def test_breakpoints_go_only_where_they_are_needed_and_taken(
+    through, name, address, is_marked
+):
+    seen = await through(name, address).chat(talk(3)).ask(model=name)
+    marked = [n for n, m in enumerate(seen.messages) if "breakpoint" in json.dumps(m)]
+    assert marked == ([3, 5] if is_marked else [])
+    assert not {"session_id", "cache_control"} & seen.body.keys()

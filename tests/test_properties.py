@@ -230,7 +230,8 @@ def test_the_newest_result_and_the_last_exchange_stay_and_every_cut_helps(cf, ca
     session = fitted(cf, window, came, body)
     sent, size = session.body["messages"], request_tokens(session.body)
     assert min(shown_sizes(session)[:3]) >= 0
-    assert (sent[0], user("now") in sent) == (came[0], True)
+    assert user("now") in sent
+    assert sent[0] == came[0] or not came[0]["content"]
     if is_too_large(session):
         assert "left out to fit" not in text(sent)
         assert tokens(came[0]["content"]) > window - 700

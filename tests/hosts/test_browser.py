@@ -12,6 +12,7 @@ from harness.gateway import Raw
 from harness.openwebui import ADMIN, FUNCTION, NEWEST, Chat, until
 from harness.plugin import FILE
 from harness.record import sample
+from harness.scenes import Scene
 from harness.workloads import call, play
 from openwebui_context_filter.cli.install import is_current
 from tests.chats import reply, talk, user
@@ -115,6 +116,7 @@ def test_an_admin_pastes_the_file_and_sees_it_work(bare_host, gateway, page, pic
     host.set_model("assistant", "chat", builtin_tools=True)
     work = sample([f"api-{n}" for n in range(11)], 200)
     work.turns = [(question.partition(" ")[2], steps) for question, steps in work.turns]
+    work.turns[0][1][-1]["content"] += " A long report." * 4000
     play(host, work, chat := Chat(host, "assistant"))
     paste_and_switch_on(page)
     assert is_current(host.get(FUNCTION))
@@ -277,3 +279,19 @@ def test_what_recall_found_is_gone_with_its_message(host, gateway, page):
     assert "zebra-4711" not in str(host.get(f"/api/v1/chats/share/{shared}"))
     ask(host, page, chat, "Thanks.")
     assert "zebra-4711" not in gateway.chats[-1].text
+
+
+@pytest.mark.usefixtures("picture")
+def test_citations_lead_to_the_file_and_the_page_that_the_model_was_told(host, page):
+    host.set_model("chat", builtin_tools=True)
+    scene = Scene(host, scale=0.05)
+    scene.chat.attach("handbook.txt", "Leave is twenty days.")
+    scene.ask("How much leave is there?", reply("Twenty days."))
+    told = scene.research("holidays", 2)[-1].text
+    assert '<source id="1" name="handbook.txt"' in told
+    assert f'<source id="2" name="{host.gateway.root}/web/holidays/0"' in told
+
+    page.goto(f"/c/{scene.chat.id}")
+    page.get_by_role("button", name="handbook.txt").last.wait_for()
+    page.get_by_role("button", name="more source").last.click()
+    expect(page.get_by_text("127.0.0.1").last).to_be_visible()

@@ -20,7 +20,7 @@ def test_a_steady_chat_remembers_every_turn_and_never_waits(host, gateway):
     assert is_whole(figures), figures
     assert (figures["held"], figures["summaries"]) == (0, 4)
     *old, _, _ = (said(m) for m in gateway.chats[-1].messages if m["role"] == "tool")
-    assert sum(map(tokens, old)) <= 3000 < sum(map(tokens, work.results[48:58]))
+    assert sum(map(tokens, old)) <= 8000 < sum(map(tokens, work.results[38:58]))
     assert "24 turns summarized" in chat.statuses()[-1]
     saved = chat.saved().values()
     assert not [message for message in saved if message.get("sources")]

@@ -10,7 +10,7 @@ from harness import installs
 from harness.gateway import Raw
 from harness.openwebui import FUNCTION, NEWEST, Chat, Host, free_port
 from harness.plugin import FILE
-from tests.chats import talk
+from tests.chats import COUNTS, talk
 
 
 @pytest.fixture(scope="session")
@@ -99,7 +99,7 @@ def test_doctor_fails_install_succeeds_twice_and_doctor_passes(
         [],
         chats,
     )
-    assert "SUMMARY" in Chat(host, history=talk(11)).send("Go on.").text
+    assert "SUMMARY" in Chat(host, history=talk(11, 3000)).send("Go on.").text
 
     gateway.faults.append(Raw(401))
     assert (
@@ -147,6 +147,7 @@ def test_an_upgrade_keeps_the_valves_and_all_of_a_models_settings(bare_host, com
         "freeze_turns": 2,
         "summary_api_key": "kept",
         "recall": "never",
+        **COUNTS,
     }
     model = host.get("/api/v1/models/model?id=a/b")
     assert (model["meta"]["filterIds"], model["meta"]["description"]) == (

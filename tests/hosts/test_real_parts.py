@@ -9,7 +9,7 @@ from harness.openwebui import NEWEST, Chat, Host, until
 from harness.runtime import Runtime
 from harness.services import LiteLLM, OpenTerminal, Postgres, Redis
 from harness.workloads import Workload, call
-from tests.chats import TOOLS, marks, reply, talk, used, user
+from tests.chats import COUNTS, TOOLS, marks, reply, talk, used, user
 
 
 class Site:
@@ -65,7 +65,9 @@ def site(started_site):
 class TestTwoWorkersOnPostgreSQL:
     def test_share_one_summary_and_pay_once(self, site):
         gateway, (one, two) = site.gateway, site.workers
-        one.set_valves(summary_model="Summarizer", summary_timeout_seconds=120)
+        one.set_valves(
+            summary_model="Summarizer", summary_timeout_seconds=120, **COUNTS
+        )
         gateway.summarizer_seconds = 2
 
         # Two tabs of one chat, on two workers that both find no table.

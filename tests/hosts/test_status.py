@@ -6,7 +6,6 @@ import pytest
 
 from harness.gateway import Pause, Raw
 from harness.openwebui import NEWEST, Chat, until
-from harness.provider import said
 from harness.workloads import play, reading
 from tests.chats import talk
 
@@ -19,7 +18,7 @@ def test_a_long_loop_ends_with_the_figures_of_its_last_request(host, gateway):
     work = reading([[8000] * 40])
     play(host, work, chat := Chat(host))
     last, statuses = gateway.chats[-1], chat.statuses()
-    shown = sum(said(message) in work.results for message in last.messages)
+    shown = sum(message["role"] == "tool" for message in last.messages)
     assert 0 < shown < 40
     assert statuses[-1].startswith(f"{40 - shown} older tool results left out")
     assert "the model can look up the rest" in statuses[-1]

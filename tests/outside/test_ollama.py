@@ -1,6 +1,7 @@
 """A real Ollama. Its tiny model writes nonsense, so these check the protocol alone."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +10,7 @@ import pytest
 
 from harness.gateway import Gateway
 from harness.openwebui import FUNCTION, NEWEST, Chat, Host
+from harness.scenes import Scene
 from harness.services import Ollama
 from harness.workloads import Workload, source_code
 from openwebui_context_filter.cli.probe import probe
@@ -187,3 +189,24 @@ def test_the_window_is_the_servers_own_whatever_another_client_loaded(cf, route)
             assert "to fit the 8.2k window" in chat.statuses()[-1]
             assert ollama.loaded_windows() == [8192]
             assert TRUNCATED not in ollama.log.read_text()
+
+
+def second_question(host, ollama):
+    """The tokens of its prompt that Ollama had to read, by its log, and the seconds."""
+    scene = Scene(host, MODEL)
+    scene.chat.attach("handbook.txt", scene.prose(3000))
+    send(scene.chat, "What are the rules on travel?")
+    send(scene.chat, "And on parking?")
+    *_, read = re.findall(r"loading cache slot.* remaining=(\d+)", ollama.new_log())
+    return int(read), scene.chat.reply()["usage"]["prompt_eval_duration"] / 1e9
+
+
+def test_a_second_question_on_a_file_does_not_read_it_again(host, ollama):
+    host.set_model(MODEL, max_tokens=8, num_ctx=8192)
+    read, seconds = second_question(host, ollama)
+    host.post(f"{FUNCTION}/toggle")
+    unfiltered, unfiltered_seconds = second_question(host, ollama)
+    print(
+        f"{read} in {seconds:.1f} s; with no filter {unfiltered} in {unfiltered_seconds:.1f} s"
+    )
+    assert 10 * read < 3000 < unfiltered

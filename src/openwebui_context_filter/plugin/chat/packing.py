@@ -15,6 +15,7 @@ BASE64_RUN = re.compile(
     r"(?:[A-Za-z0-9+/]{60,}+(?:\\r|\r)?+(?:\\n|\n)?+)++[A-Za-z0-9+/]*+=*+"
 )
 BASE64_SIGN = re.compile(r"[A-Za-z0-9+/\\\r\n]{100}")
+BASE64_KINDS = ("[g-z]", "[G-Z]", r"\d")
 FILE_KEY = re.compile(r"(?:file|path)(?:_?name)?s?$", re.IGNORECASE)
 
 
@@ -23,14 +24,9 @@ def blobs_in(text: str) -> list[str]:
     spots = range(0, len(text), LEAST_BASE64 // 2) if len(text) > LEAST_BASE64 else ()
     if not any(BASE64_SIGN.match(text, spot) for spot in spots):
         return []
-    runs = (
-        run
-        for run in BASE64_RUN.findall(DATA_URL.sub("", text))
-        if len(run) >= LEAST_BASE64
-    )
-    return [
-        r for r in runs if all(re.search(kind, r) for kind in ("[g-z]", "[G-Z]", r"\d"))
-    ]
+    runs = BASE64_RUN.findall(DATA_URL.sub("", text))
+    long = (run for run in runs if len(run) >= LEAST_BASE64)
+    return [run for run in long if all(re.search(kind, run) for kind in BASE64_KINDS)]
 
 
 def is_file_text(call: Call) -> bool:
@@ -62,8 +58,6 @@ def packed(call: Call, has_recall: bool) -> Call:
     text = DATA_URL.sub(lambda url: marker("Image", url[0]), without_indentation(call))
     for blob in blobs_in(text):
         text = text.replace(blob, marker(f"{len(blob)} characters of base64", blob))
-    return (
-        call
-        if text == call.result
-        else replace(call, answer=with_text(call.answer, text))
-    )
+    if text == call.result:
+        return call
+    return replace(call, answer=with_text(call.answer, text))

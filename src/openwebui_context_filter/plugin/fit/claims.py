@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
-from ..chat.messages import Message, flat, text_of
-from ..render.text import MARKER_TOKENS, NO_REPLY, fair_cap
+from ..chat.messages import Message, flat, media_of, text_of
+from ..render.text import MARKER_TOKENS, NO_REPLY, fair_cap, with_images_within
 from ..render.view import View, as_message, render
 from ..select.pins import PINNED_SHARE, pin_size, pins_within
 from ..select.select import WORDS_SHARE
@@ -53,6 +53,13 @@ def shrink_words(chosen: Selection, grant: int) -> Selection:
     return replace(chosen, word_tokens=grant)
 
 
+def shrink_images(chosen: Selection, grant: int) -> Selection:
+    question = with_images_within(chosen.question, grant, chosen.settings)
+    return replace(chosen, question=question)
+
+
+images_size = size_of(lambda chosen: [{"content": media_of(chosen.question)}])
+IMAGES = Claim("the question's images", images_size, shrink_images, 2 / 3)
 # An oversized result gets under half the window, so later rounds need no new cut.
 NEWEST = Claim(
     "newest results and exchange", size_of(newest_messages), shrink_newest, 0.4
@@ -68,7 +75,7 @@ OLDER = Claim("older rounds", older_size, shrink_older, least=80)
 TRAFFIC = Claim("old tool traffic", traffic_size, shrink_traffic)
 # The most needed first. Those in one row share what the rows above have left.
 CLAIMS = (
-    (NEWEST,),
+    (NEWEST, IMAGES),
     (TOOLS,),
     (PINS,),
     (WORDS_SAID,),

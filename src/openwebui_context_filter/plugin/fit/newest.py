@@ -41,22 +41,16 @@ def newest_round(chosen: Selection) -> list[Message]:
 
 
 def newest_messages(chosen: Selection) -> list[Message]:
-    images = {"content": media_of(chosen.question)}
-    return [*last_exchange(chosen), images, *newest_round(chosen)]
+    return [*last_exchange(chosen), *newest_round(chosen)]
 
 
 def shrink_newest(chosen: Selection, grant: int) -> Selection:
-    """Images and calls that have no room go. Long texts then keep their head and tail."""
+    """Calls that have no room go. Long texts then keep their head and tail."""
     settings, ruler = chosen.settings, chosen.settings.ruler
     grant -= sum(
         min(ruler.size([m], grant), LEAST_CLIP_TOKENS) for m in last_exchange(chosen)
     )
-    question = with_images_within(chosen.question, grant * 3 // 4, settings)
-    chosen = replace(chosen, question=question)
-    if chosen.rounds:
-        chosen = with_sendable_calls(
-            chosen, grant - ruler.size([{"content": media_of(question)}])
-        )
+    chosen = with_sendable_calls(chosen, grant) if chosen.rounds else chosen
     messages, unsent = newest_messages(chosen), chosen.unsent_calls
     texts = [*map(text_of, messages), *(call.result for call in unsent)]
     sizes = [ruler.count(text, grant) for text in texts]

@@ -129,19 +129,17 @@ class Caller:
         return Hints(typed or "", systems, first, is_final or not self.version)
 
     @property
-    def whole_documents(self) -> tuple[str, ...]:
+    def whole_documents(self) -> frozenset[str]:
         """The texts that the host sends in full on every turn. A search gives distances.
         After one in a knowledge base, the ids depend on how many files it has hit."""
         texts: list[object] = []
         for source in self.metadata.get("sources") or ():
-            kind = dig(source, "source.type")
-            if "distances" in source and kind != "file":
+            kind, is_searched = dig(source, "source.type"), "distances" in source
+            if is_searched and kind != "file":
                 break
-            if not (
-                "distances" in source or "tool_result" in source or kind == "web_search"
-            ):
+            if not (is_searched or "tool_result" in source or kind == "web_search"):
                 texts += source.get("document") or ()
-        return tuple(map(str, texts))
+        return frozenset(str(text) for text in texts if text)
 
     def later_system(self, first: Message, params: Message) -> str:
         """The model's own system prompt, which the host adds after the filters."""

@@ -4,7 +4,6 @@ the provider's cache holds. Nothing moves into the system text."""
 import re
 from typing import NamedTuple
 
-from ..chat.calls import Call
 from ..chat.documents import Context, Source
 from ..chat.messages import flat
 from ..select.selection import Selection
@@ -24,9 +23,7 @@ class Places(NamedTuple):
     system: str  # its whole text
     front: str  # before the history
     question: str  # before what the user typed
-    results: dict[
-        int, str
-    ]  # after a result, by the identity of its call as it was sent
+    results: dict[int, str]  # after a result, by the identity of its call as sent
 
 
 def arranged(chosen: Selection, system: str) -> Places:
@@ -46,59 +43,39 @@ def citations_apart(
 ) -> tuple[Context, dict[int, str]]:
     """Each tag goes with the result that it names. With no documents, the host's
     instructions go with the first of them."""
-    tags = {
-        source.name: source for source in reversed(context.sources) if not source.body
-    }
-
-    def tags_of(call: Call) -> tuple[Source, ...]:
-        return tuple(tags[name] for name in dict.fromkeys(call.sources) if name in tags)
-
-    named = set(flat(call.sources for call in chosen.chat.running.calls if tags))
+    if not (tags := {s.name: s for s in reversed(context.sources) if not s.body}):
+        return context, {}
+    named = set(flat(call.sources for call in chosen.chat.running.calls))
     rest = tuple(s for s in context.sources if s.body or s.name not in named)
     results, frame = {}, Context() if rest else context
-    for call in filter(tags_of, flat(round_.calls for round_ in chosen.rounds if tags)):
-        results[id(call.sent)], frame = (
-            frame._replace(sources=tags_of(call)).text.strip(),
-            Context(),
-        )
+    for call in flat(round_.calls for round_ in chosen.rounds):
+        if own := [tags[name] for name in dict.fromkeys(call.sources) if name in tags]:
+            results[id(call.sent)] = frame._replace(sources=tuple(own)).text.strip()
+            frame = Context()
     return context._replace(sources=rest) if rest else Context(), results
 
 
 def whole_documents_apart(context: Context, chosen: Selection) -> tuple[Context, str]:
     """The instructions go with them, unless those change with the question or the time."""
-    lasting = chosen.settings.whole_documents
-    whole = tuple(
-        s for s in context.sources if s.body and any(s.body in text for text in lasting)
-    )
-    if (
-        not whole
-        or context.is_in_system
-        or chosen.passages is not None
-        or not chosen.chat.asked
-    ):
+    texts = chosen.settings.whole_documents
+    whole = tuple(s for s in context.sources if s.body in texts)
+    is_cut = chosen.passages is not None
+    if not whole or context.is_in_system or is_cut or not chosen.chat.asked:
         return context, ""
-    rest = tuple(source for source in context.sources if source not in whole)
+    rest = tuple(s for s in context.sources if s.body not in texts)
     template = re.sub(r"\{\{CONTEXT\}\}|\[context\]", "", chosen.settings.template)
-    if (context.before + context.after).strip() != template.strip():
-        return (
-            context._replace(sources=rest or (MOVED,)),
-            BARE._replace(sources=whole).text.strip(),
-        )
-    return BARE._replace(sources=rest) if rest else Context(), context._replace(
-        sources=whole
-    ).text.strip()
+    if (context.before + context.after).strip() == template.strip():
+        front, context = context, BARE._replace(sources=rest) if rest else Context()
+    else:
+        front, context = BARE, context._replace(sources=rest or (MOVED,))
+    return context, front._replace(sources=whole).text.strip()
 
 
 def memories_apart(system: str) -> tuple[str, str]:
+    """The system text with the lasting memories, and those chosen for this question."""
     if not (found := MEMORIES.search(system)):
         return system, ""
-    lasting = (
-        f"\n<memory_context>\n{found['lasting'][:-1]}</memory_context>"
-        if found["lasting"]
-        else ""
-    )
-    rest = system[: found.start()] + lasting + system[found.end() :]
-    return (
-        rest.lstrip("\n"),
-        f"<memory_context>\n{found['chosen']}\n</memory_context>\n\n",
-    )
+    block, lasting = "<memory_context>\n{}\n</memory_context>".format, found["lasting"]
+    kept = f"\n{block(lasting.rstrip())}" if lasting else ""
+    rest = system[: found.start()] + kept + system[found.end() :]
+    return rest.lstrip("\n"), f"{block(found['chosen'])}\n\n"

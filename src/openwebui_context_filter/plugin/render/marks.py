@@ -65,43 +65,39 @@ def mark_for(model: Model, choice: str) -> Message:
     """Nothing where a provider might refuse it. OpenRouter turns marks into breakpoints."""
     if model.needs_breakpoints and not model.is_behind_openrouter:
         return BREAKPOINT if choice == "always" or model.takes_breakpoints else {}
-    return (
-        MARK if choice == "always" or model.is_claude or model.needs_breakpoints else {}
-    )
+    is_needed = choice == "always" or model.is_claude or model.needs_breakpoints
+    return MARK if is_needed else {}
+
+
+def marked_places(view: View) -> list[tuple[int, str]]:
+    """Each message's index, and the text in it that is marked if that is not all of it."""
+    history, start = view.history.messages, len(view.head) + len(view.front)
+    lasting = [(len(view.head), "")] if view.front else []
+    lasting += [(start, view.history.record)] if view.history.record else []
+    later = [n for n, message in enumerate(history) if n and is_question(message)]
+    ends = [(start + n - 1, "") for n in (len(history), *later[-1:]) if n]
+    # GPT finds the last request's prefix only at a breakpoint. Claude looks back for it.
+    if view.chosen.settings.model.needs_breakpoints:
+        return ends + lasting
+    return lasting + ends[:1]
 
 
 def with_marks(body: Message, view: View) -> Message:
     """On the documents, the leading record, the end of the history and the newest result."""
-    settings, history, head = view.chosen.settings, view.history, len(view.head)
+    settings, messages = view.chosen.settings, list(body["messages"])
     model, choice = settings.model, settings.valves.cache_control
-    if model.is_behind_openrouter and choice != "never" and settings.cache_id:
-        # It would pick a provider by the first messages, which a summary rewrites.
-        body = (
-            body
-            if "prompt_cache_key" in body
-            else {"session_id": settings.cache_id} | body
-        )
-    if choice == "never" or not (mark := mark_for(model, choice)):
+    if choice == "never":
         return body
-    start, messages = head + len(view.front), list(body["messages"])
-    ends = [
-        n
-        for n in range(start + 1, start + len(history.messages))
-        if is_question(messages[n])
-    ]
-    places = [(head, "")] if view.front else []
-    places += [(start, history.record)] if history.record else []
-    places += [(start + len(history.messages) - 1, "")] if history.messages else []
-    free = free_marks(body, head)
-    if model.needs_breakpoints:
-        # Its own, at the request's end, counts too; and it looks no further back than one.
-        places = [*places[-1:], *((n - 1, "") for n in ends[-1:]), *places[:-1]][
-            : max(0, free - 1)
-        ]
-    for at, opening in places[: max(0, free)]:
+    if model.is_behind_openrouter and "prompt_cache_key" not in body:
+        # It would pick a provider by the first messages, which a summary rewrites.
+        body = {"session_id": settings.cache_id} | body
+    if not (mark := mark_for(model, choice)):
+        return body
+    # GPT's own breakpoint, at the request's end, counts too.
+    free = max(0, free_marks(body, len(view.head)) - model.needs_breakpoints)
+    for at, opening in (places := marked_places(view))[:free]:
         messages[at] = marked(messages[at], opening, mark)
     body = body | {"messages": messages}
-    marks_loop = (
-        view.chosen.rounds and free > len(places) and not model.needs_breakpoints
-    )
-    return loop_marked(body, model) if marks_loop else body
+    if view.chosen.rounds and free > len(places) and not model.needs_breakpoints:
+        return loop_marked(body, model)
+    return body

@@ -58,11 +58,10 @@ def restored(came: Parts, sent: Parts, first: Parts, reading: Reading) -> Chat:
     if citations := tuple(source for source in now.sources if not source.body):
         old = read([*first.system, first.middle[0]], [], reading).context
         documents = tuple(source for source in old.sources if source.body)
-        context = (old if documents else now)._replace(sources=documents + citations)
-        chat = read(
-            [*came.system, *first.before, first.middle[0], *loop], tools, reading
-        )
-        return replace(chat, context=context)
+        frame = old if documents and not now.is_in_system else now
+        messages = [*came.system, *first.before, first.middle[0], *loop]
+        context = frame._replace(sources=documents + citations)
+        return replace(read(messages, tools, reading), context=context)
     system = (
         first.system
         if first.system[:1] != sent.system[:1] and not came.system

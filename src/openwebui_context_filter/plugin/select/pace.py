@@ -22,13 +22,15 @@ def is_set(valves: Valves, name: str) -> bool:
 
 
 def removal_pays(turns: list[Turn], valves: Valves) -> Callable[[int, int, int], bool]:
-    """Whether the turns from `start` to `end` cost half of `token_budget` a turn, at the
-    pace of the moment when `finished` turns were."""
+    """Whether the turns from `start` to `end`, at the pace of the moment when `finished`
+    turns were, outweigh the later ones by half of `token_budget`. The provider has to read
+    those again."""
     sizes = list(accumulate((turn.weight for turn in turns), initial=0))
 
     def pays(start: int, end: int, finished: int) -> bool:
-        cost = (sizes[max(start, end)] - sizes[start]) * pace_at(turns, finished)
-        return 2 * cost >= valves.token_budget
+        edge = sizes[max(start, end)]
+        saved = (edge - sizes[start]) * pace_at(turns, finished)
+        return 2 * (saved - (sizes[finished] - edge)) >= valves.token_budget
 
     return pays
 

@@ -25,7 +25,7 @@ class Settings:
     restores_cap: bool = False  # whether the host puts a model's own max_tokens back
     later_system: str = ""  # the model's own prompt, which the host adds afterwards
     headroom: int = 0  # tokens for the tools and results that it adds afterwards
-    whole_documents: tuple[str, ...] = ()
+    whole_documents: frozenset[str] = frozenset()
     template: str = ""  # the admin's RAG template, where there are such documents
     cache_id: str = ""
     forced_tool: str = ""
