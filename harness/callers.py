@@ -26,7 +26,9 @@ def as_new_user(host):
     """The same host, signed in as someone who is no admin."""
     account = {"name": "User", "email": f"{uuid.uuid4().hex}@example.com"}
     account |= {"password": "only-for-tests-2", "role": "user"}
+    host.settle()  # which needs an admin the first time
     seen = copy.copy(host)
+    seen.account = account
     seen.token = host.post("/api/v1/auths/add", account)["token"]
     seen.http = httpx.Client(base_url=host.url, timeout=300, trust_env=False)
     seen.http.headers["Authorization"] = f"Bearer {seen.token}"

@@ -50,6 +50,7 @@ class Request:
     body: dict
     at: float = field(default_factory=time.monotonic)
     tokens: int = 0
+    cached: int = 0
     billed: float = 0
     overflow: bool = False
     refusal: str | None = None
@@ -135,6 +136,7 @@ def encoded(request, message):
     text, path = message.get("content") or "", request.path.partition("?")[0]
     usage = {
         "prompt_tokens": request.tokens,
+        "prompt_tokens_details": {"cached_tokens": request.cached},
         "completion_tokens": tokens(written(message)),
     }
     if path.endswith("/responses"):
@@ -239,7 +241,8 @@ class Gateway:
                 text = f"prompt is too long: {request.tokens} tokens > {window} maximum"
             error = {"type": "invalid_request_error", "message": text}
             return Raw(400, {"type": "error", "error": error})
-        request.billed = self.caches["claude" in body["model"]].price(body)
+        cache = self.caches["claude" in body["model"]]
+        request.billed, request.cached = cache.price(body), cache.read
         steps = self.faults if summarizing else self.script
         otherwise = (
             self.summary if summarizing else {"role": "assistant", "content": "Done."}

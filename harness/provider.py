@@ -95,13 +95,13 @@ class PrefixCache:
     """Automatic caching: leading messages that were sent before cost a tenth."""
 
     def __init__(self):
-        self.seen = set()
+        self.seen, self.read = set(), 0  # `read` is the last request's
 
     def price(self, body):
         runs = list(prefixes(body["model"], request_texts(body)))
-        cached = max((total for key, total in runs if key in self.seen), default=0)
+        self.read = max((total for key, total in runs if key in self.seen), default=0)
         self.seen.update(key for key, _ in runs)
-        return runs[-1][1] - cached * (1 - CACHE_READ)
+        return runs[-1][1] - self.read * (1 - CACHE_READ)
 
 
 class MarkedCache(PrefixCache):
@@ -129,6 +129,7 @@ class MarkedCache(PrefixCache):
         ]
         near = [run for n in marks for run in runs[max(0, n - LOOK_BACK) : n + 1]]
         read = max((total for key, total in near if key in self.seen), default=0)
+        self.read = read
         marked = runs[marks[-1]][1] if marks else 0
         self.seen.update(runs[n][0] for n in marks)
         return read * CACHE_READ + (marked - read) * CACHE_WRITE + runs[-1][1] - marked

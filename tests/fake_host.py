@@ -388,7 +388,13 @@ class SavedChat:
         self.host.db.execute("DELETE FROM chat WHERE id = ?", [self.id])
 
     def start(
-        self, answer="Done.", error=None, logged=True, by_filter=False, **options
+        self,
+        answer="Done.",
+        error=None,
+        logged=True,
+        by_filter=False,
+        usage=None,
+        **options,
     ):
         """Begins a reply to the current message. An error that is not `logged` is one of a
         later round, or one that the user wrote into the chat."""
@@ -412,7 +418,7 @@ class SavedChat:
                 return None
             loop = itertools.chain(*options.get("rounds", ()))
             saved.update(content=answer, output=[*loop, reply(answer)])
-            return reply(answer)
+            return reply(answer, usage=usage)
 
         return self.host.start(history, metadata, finish, self.owner, **options)
 

@@ -23,6 +23,7 @@ def test_the_host_finds_the_hooks_and_nothing_to_install(cf):
     assert "requirements" not in header
     assert [name for name in vars(cf.Filter) if name[0] != "_"] == [
         "Valves",
+        "UserValves",
         "inlet",
         "request",
         "outlet",

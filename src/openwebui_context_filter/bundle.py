@@ -13,13 +13,13 @@ from . import __version__
 MODULES = """
     chat.cache chat.messages chat.identity chat.tokens chat.values chat.outcomes
     chat.calls chat.packing chat.blocks chat.rounds chat.documents chat.tables
-    chat.turns
+    chat.commands chat.turns
     settings.typed settings.valves settings.rules settings.models settings.windows
     settings.settings
     recall.index
     select.selection select.pace select.pins select.select
     render.text render.names render.listing render.notes render.words render.history
-    render.documents render.arrangement render.view
+    render.documents render.arrangement render.confirmation render.view
     fit.room fit.newest fit.tools fit.history fit.documents fit.loop fit.claims
     fit.matches
     render.marks render.body
@@ -29,7 +29,7 @@ MODULES = """
     routes.overflow routes.errors routes.answers routes.transport
     routes.route routes.direct routes.pipe
     host.version host.caller host.connections host.catalog host.servers host.routing
-    host.saved host.failures host.tags host.database host.facts
+    host.usage host.saved host.failures host.tags host.database host.facts
     summary.prompt summary.judge summary.summarizer summary.table summary.store
     summary.plan summary.backlog summary.jobs summary.forecast summary.supply
     summary.showing

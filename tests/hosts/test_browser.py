@@ -1,13 +1,14 @@
 """What people see, in Chromium. SCREENSHOTS names a folder to keep the pictures in."""
 
 import os
+import re
 import shutil
 from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from harness.callers import add_model
+from harness.callers import add_model, as_new_user
 from harness.gateway import Raw
 from harness.openwebui import ADMIN, FUNCTION, NEWEST, Chat, until
 from harness.plugin import FILE
@@ -15,7 +16,8 @@ from harness.record import sample
 from harness.scenes import Scene
 from harness.workloads import call, play
 from openwebui_context_filter.cli.install import is_current
-from tests.chats import reply, talk, user
+from tests.chats import answers, reply, talk, user
+from tests.hosts.conftest import ALL
 from tests.hosts.test_learned_windows import TRIAL_FILTER
 
 pytestmark = pytest.mark.on(NEWEST)
@@ -67,10 +69,10 @@ def picture(page, request, tmp_path):
     picture(request.node.originalname)
 
 
-def sign_in(page):
+def sign_in(page, account=ADMIN):
     page.goto("/auth")
-    page.locator("#email").fill(ADMIN["email"])
-    page.locator("#password").fill(ADMIN["password"])
+    page.locator("#email").fill(account["email"])
+    page.locator("#password").fill(account["password"])
     page.keyboard.press("Enter")
     page.locator("#chat-input").wait_for()
 
@@ -196,22 +198,27 @@ def test_a_shown_summary_is_plain_text_on_each_branch_and_on_a_phone(
     read_summary("summary-on-a-phone")
 
 
-def ask(host, page, chat, text):
-    """Types a message. Gives the status line that the page shows after a reload."""
-    asked = len(chat.saved())
+def shown_status(page, chat):
+    """The newest reply's status line, which the page must show after a reload."""
+    chat.host.settle()
+    saved = chat.host.get(f"/api/v1/chats/{chat.id}")
+    chat.tip = saved["chat"]["history"]["currentId"]
+    page.reload()
+    (message := page.locator(f"#message-{chat.tip}")).wait_for()
+    for line in chat.statuses()[-1:]:
+        expect(message.get_by_text(line).first).to_be_visible()
+    return "".join(chat.statuses()[-1:])
+
+
+def ask(page, chat, text):
+    """A command is typed key by key, so that the host's own slash menu sees it."""
+    asked, field = len(chat.saved()), page.locator("#chat-input")
     page.goto(f"/c/{chat.id}")
-    page.locator("#chat-input").fill(text)
+    page.locator(f"#message-{chat.tip}").wait_for()
+    field.press_sequentially(text, delay=50) if text[0] == "/" else field.fill(text)
     page.keyboard.press("Enter")
     until(lambda: len(chat.saved()) > asked)
-    host.settle()
-    chat.tip = host.get(f"/api/v1/chats/{chat.id}")["chat"]["history"]["currentId"]
-    page.reload()
-    page.locator(f"#message-{chat.tip}").wait_for()
-    for line in chat.statuses()[-1:]:
-        expect(
-            page.locator(f"#message-{chat.tip}").get_by_text(line).first
-        ).to_be_visible()
-    return "".join(chat.statuses()[-1:])
+    return shown_status(page, chat)
 
 
 def chat_with(host, model, history):
@@ -230,31 +237,29 @@ def test_only_a_real_overflow_lowers_a_window_and_a_newer_fact_undoes_it(
     gateway.script.append(
         Raw(400, {"error": {"message": "max_tokens cannot exceed 4096"}})
     )
-    assert ask(host, page, chat, "hi") == ""
+    assert ask(page, chat, "hi") == ""
     expect(page.get_by_text("max_tokens cannot exceed 4096")).to_be_visible()
 
     host.set_model(model)
     host.add_function(TRIAL_FILTER, "trial")
-    assert ask(host, page, chat_with(host, model, talk(6, 4000)), "hi") == ""
+    assert ask(page, chat_with(host, model, talk(6, 4000)), "hi") == ""
     expect(page.get_by_text("for trial accounts")).to_be_visible()
     host.http.delete("/api/v1/functions/id/trial/delete")
     assert "window_learned" not in host.new_log()
 
     gateway.window = 8192
     chat = chat_with(host, model, talk(6, 4000))
-    assert ask(host, page, chat, "hi").startswith(
-        "Try again: this model takes only 8.2k"
-    )
+    assert ask(page, chat, "hi").startswith("Try again: this model takes only 8.2k")
     picture("lesson")
     for _ in range(2):
         chat = chat_with(host, model, talk(1))
-        line = ask(host, page, chat, "文" * 9000)
+        line = ask(page, chat, "文" * 9000)
         assert line.startswith("Too large for the 8.2k window")
     assert host.new_log().count("window_learned") == 1
 
     gateway.window = 128_000
     host.set_valves(context_window=128_000)
-    assert ask(host, page, chat_with(host, model, talk(6, 4000)), "hi") == ""
+    assert ask(page, chat_with(host, model, talk(6, 4000)), "hi") == ""
     assert gateway.chats[-1].tokens > 24_000
 
 
@@ -267,7 +272,7 @@ def test_what_recall_found_is_gone_with_its_message(host, gateway, page):
         [*talk(1), user("Note it."), reply("Code: zebra-4711"), *talk(3, start=1)],
     )
     gateway.script.append(reply("", call("recall_context", {"query": "code"})))
-    ask(host, page, chat, "What was the code?")
+    ask(page, chat, "What was the code?")
     assert "zebra-4711" in gateway.chats[-1].text
     chat.delete(chat.id_of("Note it."))
     shared = host.post(f"/api/v1/chats/{chat.id}/share")["share_id"]
@@ -277,7 +282,7 @@ def test_what_recall_found_is_gone_with_its_message(host, gateway, page):
         expect(page.get_by_text("shown to the model").first).to_be_visible()
         assert "zebra-4711" not in page.content()
     assert "zebra-4711" not in str(host.get(f"/api/v1/chats/share/{shared}"))
-    ask(host, page, chat, "Thanks.")
+    ask(page, chat, "Thanks.")
     assert "zebra-4711" not in gateway.chats[-1].text
 
 
@@ -295,3 +300,66 @@ def test_citations_lead_to_the_file_and_the_page_that_the_model_was_told(host, p
     page.get_by_role("button", name="handbook.txt").last.wait_for()
     page.get_by_role("button", name="more source").last.click()
     expect(page.get_by_text("127.0.0.1").last).to_be_visible()
+
+
+@pytest.fixture
+def users_chat(host, gateway, page):
+    """Of someone who is no admin, and is signed in on the page."""
+    model, plain = add_model(host, gateway.url), as_new_user(host)
+    page.context.clear_cookies()
+    page.evaluate("localStorage.clear()")
+    sign_in(page, plain.account)
+    return chat_with(plain, model, talk(3, 300))
+
+
+@pytest.mark.on(*ALL)
+@pytest.mark.usefixtures("picture")
+def test_a_user_pins_compacts_and_clears(users_chat, page, gateway):
+    page.set_viewport_size(TALL)
+    assert ask(page, users_chat, "/pin") == "The last exchange is pinned"
+    # From 0.11 the page keeps a bare "/compact" for the host's own compaction.
+    for command in ("/Compact", "/compact the dates"):
+        line = ask(page, users_chat, command)
+        assert line.startswith("Earlier messages are now summarized")
+        assert answers(gateway.chats[-1].messages) == [2]
+    assert ask(page, users_chat, "/clear").startswith("Earlier messages are cleared")
+    assert ask(page, users_chat, "Hello?") == ""
+    assert "MARK" not in gateway.chats[-1].text
+
+
+def test_the_gauge_and_a_command_follow_the_branch(
+    host, users_chat, page, gateway, picture
+):
+    host.set_valves(context_window=128_000)
+    page.set_viewport_size(TALL)
+    page.goto(f"/c/{users_chat.id}")
+    page.get_by_label("Controls").first.click()
+    page.get_by_text("Valves", exact=True).click()
+    page.locator("select").first.select_option("functions")
+    page.locator("select").nth(1).select_option("context_filter")
+    page.get_by_role("button", name="Default").first.click()
+    with page.expect_response("**/valves/user/update") as saved:
+        page.locator("select").nth(2).select_option("always")
+    until(
+        lambda: saved.value.ok
+        and "always" in str(users_chat.host.get(f"{FUNCTION}/valves/user"))
+    )
+    picture("user-valves")
+
+    ask(page, users_chat, "One more.")
+    line, last = ask(page, users_chat, "And another."), gateway.chats[-1]
+    cached = f"{last.cached / last.tokens:.0%} from the cache"
+    assert line == f"{last.tokens / 1000:.1f}k of 128k tokens · {cached}"
+    fork = users_chat.tip
+    assert "cleared" in ask(page, users_chat, "/clear")
+
+    page.locator(f"#message-{users_chat.reply()['parentId']}").hover()
+    page.locator(".edit-user-message-button").last.click()
+    page.locator("textarea").last.fill("Never mind.")
+    page.get_by_role("button", name="Send").first.click()
+    until(lambda: "Never mind." in gateway.chats[-1].text)
+    assert re.match(r"[\d.]+k of 128k tokens · \d+%", shown_status(page, users_chat))
+    assert users_chat.saved()[users_chat.reply()["parentId"]]["parentId"] == fork
+    assert answers(gateway.chats[-1].messages) == [0, 1, 2]
+    page.get_by_label("Previous message").first.click()
+    expect(page.get_by_text("are cleared").first).to_be_visible()

@@ -8,11 +8,12 @@ from .host.caller import Caller, Emitter
 from .reply.probe import PROBE_KEY, probe
 from .reply.replies import Replies
 from .reply.worker import Worker
-from .settings.valves import Valves
+from .settings.valves import UserValves, Valves
 
 
 class Filter:
     Valves = Valves
+    UserValves = UserValves
 
     def __init__(self) -> None:
         self.valves = Valves()

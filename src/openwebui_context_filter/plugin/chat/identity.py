@@ -48,9 +48,10 @@ def turn_key(question: Message, replies: list[Message]) -> str:
     return format_1_digest(texts)
 
 
-def prefixes_of(keys: Iterable[str]) -> tuple[str, ...]:
-    """At index n, the hash of the first n turns."""
-    prefixes = [""]
+def prefixes_of(keys: Iterable[str], wish: str = "") -> tuple[str, ...]:
+    """At index n, the hash of the first n turns. A summary that was made without a user's
+    wish may have lost what it asks for, so a wish has hashes of its own."""
+    prefixes = [wish and digest(wish)]
     for key in keys:
         prefixes.append(format_1_digest((prefixes[-1], key)))
     return tuple(prefixes)

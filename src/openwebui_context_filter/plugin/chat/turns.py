@@ -4,10 +4,12 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import pairwise
 from typing import NamedTuple
 
 from .blocks import NO_LINES, Block, scrub
 from .calls import RECALL_TOOL, Call
+from .commands import Command, command_in, question_after
 from .documents import Context, Hints, Source, taken_apart
 from .identity import prefixes_of, ref_of, turn_key
 from .messages import (
@@ -33,6 +35,7 @@ class Reading(NamedTuple):
     status_lines: re.Pattern[str] = NO_LINES
     hints: Hints = Hints()
     pack: Callable[[Call], Call] = lambda call: call
+    obeys: bool = False  # commands
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,10 +43,18 @@ class Turn:
     """`replies` is all that follows the question, from the first assistant message on.
     The rest is read when asked for: most turns of a long chat are never looked into."""
 
-    question: Message
+    came: Message  # the question, with any command
     replies: list[Message]
     reading: Reading
     known: tuple[int, list[Round]] | None = None  # the rounds of so many replies
+
+    @cached_property
+    def command(self) -> Command:
+        return command_in(self.came) if self.reading.obeys else Command()
+
+    @cached_property
+    def question(self) -> Message:
+        return question_after(self.command, self.came)
 
     @property
     def messages(self) -> list[Message]:
@@ -56,7 +67,7 @@ class Turn:
 
     @cached_property
     def key(self) -> str:
-        return turn_key(self.question, self.replies)
+        return turn_key(self.came, self.replies)
 
     @cached_property
     def rounds(self) -> list[Round]:
@@ -177,12 +188,37 @@ class Chat:
     def running(self) -> Turn:
         first, *later = self.turns[len(self.finished) :]
         replies = first.replies + flat(turn.messages for turn in later)
-        return Turn(first.question, replies, first.reading) if later else first
+        return Turn(first.came, replies, first.reading) if later else first
 
     @cached_property
     def prefixes(self) -> tuple[str, ...]:
         """At index n, the hash of the first n finished turns."""
-        return prefixes_of(turn.key for turn in self.finished)
+        return prefixes_of((turn.key for turn in self.finished), self.wish)
+
+    def commanding(self, name: str) -> list[int]:
+        """The turns with this command, the newest first."""
+        return [n for n, t in enumerate(self.turns) if t.command.name == name][::-1]
+
+    @cached_property
+    def compacted(self) -> int:
+        """How many turns the user wants summarized."""
+        return min(max(self.commanding("compact"), default=0), len(self.finished))
+
+    @cached_property
+    def wish(self) -> str:
+        wishes = (self.turns[n].command.text for n in self.commanding("compact"))
+        return next(filter(None, wishes), "")
+
+    @cached_property
+    def pinned(self) -> tuple[int, ...]:
+        """The exchange before each `/pin` that is no mere command, the newest first."""
+        last, found = None, []
+        for index, turn in enumerate(self.turns):
+            if turn.command.name == "pin" and last is not None:
+                found.append(last)
+            if not turn.command.is_all_said and index < len(self.finished):
+                last = index
+        return tuple(dict.fromkeys(reversed(found)))
 
     @cached_property
     def messages(self) -> list[Message]:
@@ -218,7 +254,12 @@ def parse(messages: list[Message], reading: Reading) -> Chat:
     return Chat(head, turns)
 
 
+def between_clears(chat: Chat) -> list[list[Turn]]:
+    edges = sorted({0, *chat.commanding("clear"), len(chat.turns)})
+    return [chat.turns[start:end] for start, end in pairwise(edges)] or [[]]
+
+
 def read(messages: list[Message], tools: list[Message], reading: Reading) -> Chat:
     bare, context, thread = taken_apart(messages, reading.hints)
     chat = parse(bare, reading)
-    return Chat(chat.head, chat.turns, tools, context, thread)
+    return Chat(chat.head, between_clears(chat)[-1], tools, context, thread)

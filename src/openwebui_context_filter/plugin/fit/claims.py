@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ..chat.messages import Message, flat, media_of, text_of
 from ..render.text import MARKER_TOKENS, NO_REPLY, fair_cap, with_images_within
 from ..render.view import View, as_message, render
-from ..select.pins import PINNED_SHARE, pin_size, pins_within
+from ..select.pins import PINNED_SHARE, pin_sizes, shrink_pins
 from ..select.select import WORDS_SHARE
 from ..select.selection import Selection
 from .documents import document_messages, shrink_documents
@@ -40,13 +40,7 @@ def size_of(messages: Callable[[Selection], list[Message]]) -> Size:
 
 
 def pins_size(chosen: Selection) -> int:
-    return sum(pin_size(*pin, chosen.settings) for pin in chosen.pins.items())
-
-
-def shrink_pins(chosen: Selection, grant: int) -> Selection:
-    return replace(
-        chosen, pins=pins_within(chosen.pins.items(), grant, chosen.settings)
-    )
+    return sum(pin_sizes(chosen).values())
 
 
 def shrink_words(chosen: Selection, grant: int) -> Selection:
@@ -67,7 +61,7 @@ NEWEST = Claim(
 TOOLS = Claim(
     "tool specs", size_of(lambda c: [as_message(c.tools)]), shrink_tools, 0.25, 400
 )
-PINS = Claim("pinned results", pins_size, shrink_pins, PINNED_SHARE)
+PINS = Claim("pins", pins_size, shrink_pins, PINNED_SHARE)
 WORDS_SAID = Claim("the user's words", words_size, shrink_words, WORDS_SHARE)
 HISTORY = Claim("summary and replies", history_size, shrink_history, least=80)
 DOCUMENTS = Claim("documents", size_of(document_messages), shrink_documents, 2 / 3, 400)

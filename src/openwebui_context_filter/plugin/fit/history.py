@@ -10,7 +10,7 @@ from ..render.history import history_of
 from ..render.text import clipped
 from ..render.words import SHORT_TOKENS, short_run
 from ..select.selection import Memory, Selection
-from .newest import last_exchange, stripped
+from .newest import last_exchange, stripped, without_traffic
 
 CUT_SHARE = 1 / 3  # of the window: old turns go in steps of this, so that a cut holds
 
@@ -84,9 +84,7 @@ def shrink_history(chosen: Selection, grant: int) -> Selection:
 
 
 def traffic_size(chosen: Selection) -> int:
-    return max(
-        0, past_size(chosen) - past_size(replace(stripped(chosen), pins=chosen.pins))
-    )
+    return max(0, past_size(chosen) - past_size(without_traffic(chosen)))
 
 
 def shrink_traffic(chosen: Selection, grant: int) -> Selection:
@@ -94,8 +92,4 @@ def shrink_traffic(chosen: Selection, grant: int) -> Selection:
     turns = chosen.chat.finished
     kept = chosen.kept.intersection(turns[-1].calls)
     newest = replace(chosen, kept=kept, kept_from=max(chosen.kept_from, len(turns) - 1))
-    return (
-        newest
-        if traffic_size(newest) <= grant
-        else replace(stripped(chosen), pins=chosen.pins)
-    )
+    return newest if traffic_size(newest) <= grant else without_traffic(chosen)

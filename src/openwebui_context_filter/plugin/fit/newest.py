@@ -20,10 +20,13 @@ MOST_QUOTED_RESULTS, UNSENT_NOTE_TOKENS = 8, 150
 SLIGHT_CHARACTERS = 200  # of arguments whose note would be no shorter
 
 
+def without_traffic(chosen: Selection) -> Selection:
+    """With no calls or reasoning in its finished turns, but for its pins."""
+    return replace(chosen, kept=frozenset(), kept_from=len(chosen.chat.finished))
+
+
 def stripped(chosen: Selection) -> Selection:
-    """With no calls or reasoning in its finished turns."""
-    turns = len(chosen.chat.finished)
-    return replace(chosen, kept=frozenset(), kept_from=turns, pins={})
+    return replace(without_traffic(chosen), pins={}, pinned=())
 
 
 def last_exchange(chosen: Selection) -> list[Message]:

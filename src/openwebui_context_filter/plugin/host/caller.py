@@ -8,6 +8,7 @@ from typing import Any
 from ..chat.documents import Hints
 from ..chat.messages import SYSTEM_ROLES, Message, dig, flat, text_of, tool_name
 from ..settings.rules import API_CALLER
+from ..settings.valves import UserValves
 from .version import REQUEST_HOOK_SINCE, host_version, internal
 
 Emitter = Callable[[Message], Awaitable[object]]
@@ -57,6 +58,11 @@ class Caller:
     @property
     def is_admin(self) -> bool:
         return self.user.get("role") == "admin"
+
+    @property
+    def own_valves(self) -> UserValves:
+        given = self.user.get("valves")
+        return given if isinstance(given, UserValves) else UserValves()
 
     @property
     def chat_id(self) -> str:

@@ -6,9 +6,10 @@ import inspect
 from collections.abc import Iterable, Iterator
 
 from ..chat.blocks import scrub
+from ..chat.commands import command_in
 from ..chat.identity import prefixes_of
 from ..chat.messages import Message, text_of, with_content
-from ..chat.turns import Reading, parse
+from ..chat.turns import Reading, between_clears, parse
 from ..settings.valves import Valves, migrated
 from .caller import Caller
 from .connections import host_user
@@ -48,8 +49,10 @@ def prefixes_on(branch: list[Message]) -> Iterator[str]:
     replay = internal("utils.middleware", "process_messages_with_output")
     filled = [m for m in branch if m.get("content") or m.get("output")]
     for messages in [branch] if filled == branch else [branch, filled]:
-        turns = parse(replay(messages), Reading()).turns
-        yield from prefixes_of(turn.key for turn in turns)
+        for turns in between_clears(parse(replay(messages), Reading(obeys=True))):
+            wishes = {t.command.text for t in turns if t.command.name == "compact"}
+            for wish in {"", *wishes}:
+                yield from prefixes_of((turn.key for turn in turns), wish)
 
 
 async def living_prefixes(caller: Caller, turns: int) -> set[str]:
@@ -58,6 +61,10 @@ async def living_prefixes(caller: Caller, turns: int) -> set[str]:
     with contextlib.suppress(Exception):
         chats = internal("models.chats", "Chats")
         saved = await chats.get_messages_map_by_chat_id(caller.chat_id)
+        if any(command_in(message).name for message in saved.values()):
+            turns = len(
+                saved
+            )  # a summary then depends on later turns, or begins with one
         sent = {key: await with_pictures(caller, m) for key, m in saved.items()}
         return await asyncio.to_thread(
             lambda: {p for b in branches_of(sent, turns) for p in prefixes_on(b)}
@@ -65,9 +72,8 @@ async def living_prefixes(caller: Caller, turns: int) -> set[str]:
     return set()
 
 
-def answer_in(body: Message, valves: Valves) -> str:
+def answer_in(reply: Message, valves: Valves) -> str:
     """The prose of the reply that `outlet` is given. Its `output` is what is replayed."""
-    reply = (body.get("messages") or [{}])[-1]
     said = [item for item in reply.get("output") or [] if item.get("type") == "message"]
     return scrub("\n\n".join(map(text_of, said or [reply])), valves.status_pattern)[0]
 

@@ -167,5 +167,5 @@ class Recall:
             archive.add(Item(f"document {quoted(source.name, 60)}", source.body))
         # Without the question's words, which would be their own best match.
         unasked = {"role": "user", "content": media_of(chat.running.question)}
-        running = replace(chat.running, question=unasked)
+        running = replace(chat.running, came=unasked)
         archive.add_turn(RUNNING_REF, len(chat.finished) + 1, running)

@@ -34,6 +34,7 @@ from .text import (
 from .words import carried_words
 
 NAMED_TURNS, SEARCHED_TURNS = 10, 100
+PINNED_TURN = "(Turn {}, which the user has pinned.)"
 WORDS_INTRO = (
     "The user's earlier messages, oldest first. All have been answered, so do not take "
     "them up again, but keep to the rules in them. Where they differ, the later one wins."
@@ -52,10 +53,11 @@ def history_of(chosen: Selection) -> History:
     turns, carried, images = chosen.chat.finished, touched(chosen), old_images(chosen)
     names, words = Names(carried), carried_words(chosen, images)
     messages, cut = list[Message](), words.shortened
-    for index in range(chosen.start, len(turns)):
+    for index in chosen.shown:
         question = question_of(index, chosen, images)
         cut += text_of(turns[index].question) not in text_of(question)
-        noted = framed(question, after=note_of(index, chosen, names))
+        told = PINNED_TURN.format(index + 1) if index < chosen.start else ""
+        noted = framed(question, told, note_of(index, chosen, names))
         messages += [noted, *replies_of(index, chosen)]
     pinned = pinned_messages(chosen)
     if not (lines := list(record_lines(chosen, carried, words.lines, pinned))):
@@ -108,9 +110,9 @@ def old_images(chosen: Selection) -> list[Message]:
 
 def question_of(index: int, chosen: Selection, images: list[Message]) -> Message:
     question, settings = chosen.chat.finished[index].question, chosen.settings
-    is_last = index == len(chosen.chat.finished) - 1
-    longest = chosen.longest_last if is_last else chosen.longest_message
-    gone = [part for part in media_of(question) if not any(part is i for i in images)]
+    longest = chosen.longest(index, chosen.longest_message)
+    own = [] if index in chosen.pinned else media_of(question)
+    gone = [part for part in own if not any(part is image for image in images)]
     if is_empty(question):
         return question | {"content": "(empty message)"}
     return without_images(shortened(question, longest, settings), gone, settings)
@@ -137,8 +139,7 @@ def replies_of(index: int, chosen: Selection) -> list[Message]:
     if not replies or replies[-1]["role"] != "assistant":
         had_thought = replies and "reasoning_content" in replies[0]
         replies.append(NO_REPLY | ({"reasoning_content": ""} if had_thought else {}))
-    is_last = index == len(chosen.chat.finished) - 1
-    longest = chosen.longest_last if is_last else chosen.longest_reply
+    longest = chosen.longest(index, chosen.longest_reply)
     plain = (with_text(m, without_pictures(text_of(m), settings)) for m in replies)
     return [
         m if m["role"] == "tool" else shortened(m, longest, settings) for m in plain
@@ -147,11 +148,9 @@ def replies_of(index: int, chosen: Selection) -> list[Message]:
 
 def pinned_messages(chosen: Selection) -> list[Message]:
     """The pinned calls of the turns that are not shown."""
-    later = chosen.chat.finished[chosen.start :] if chosen.pins else []
-    shown = {
-        *flat(t.calls for t in later),
-        *flat(r.calls for r in chosen.chat.running.rounds),
-    }
+    shown = set(flat(round_.calls for round_ in chosen.chat.running.rounds))
+    for index in chosen.shown if chosen.pins else ():
+        shown.update(chosen.chat.finished[index].calls)
     return flat(
         Round(round_.opener | {"content": ""}, round_.calls).only({call}).messages
         for call, round_ in reversed(list(chosen.pins.items()))

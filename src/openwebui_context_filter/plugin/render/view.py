@@ -17,6 +17,7 @@ from ..chat.messages import (
 from ..chat.rounds import mended
 from ..select.selection import Selection
 from .arrangement import Places, arranged
+from .confirmation import CONFIRM, outcome_of
 from .documents import prefixed, system_text
 from .history import History, history_of
 from .listing import tool_note
@@ -80,6 +81,9 @@ def running_of(chosen: Selection, places: Places) -> list[Message]:
         n for n, message in enumerate(messages) if not n or is_question(message)
     )
     messages[asked] = prefixed(messages[asked], places.question)
+    if chosen.chat.turns[-1].command.is_all_said:
+        confirm = CONFIRM.format(outcome_of(chosen))
+        messages[asked] = framed(messages[asked], after=confirm)
     results = [n for n, message in enumerate(messages) if message["role"] == "tool"]
     first, last = (results[0], results[-1]) if results else (0, 0)
     if chosen.cut_calls:

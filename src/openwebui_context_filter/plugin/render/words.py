@@ -47,15 +47,21 @@ def short_run(chosen: Selection, end: int) -> Iterator[tuple[int, int, int]]:
 
 def carried_words(chosen: Selection, free_images: list[Message]) -> Words:
     """Long messages are shortened before any goes. `free_images` are those that may stay."""
-    run, turns = list(short_run(chosen, chosen.start))[::-1], chosen.chat.finished
+    run = [
+        said for said in short_run(chosen, chosen.start) if said[0] not in chosen.pinned
+    ]
+    run, turns = run[::-1], chosen.chat.finished
     cap = fair_cap([size for _, size, _ in run], chosen.word_tokens) - SAID_TOKENS
     cap = min(max(cap, 0), chosen.longest_message)
     free = chosen.word_tokens - sum(min(size, cap + SAID_TOKENS) for _, size, _ in run)
-    own = {id(part) for index, _, _ in run for part in media_of(turns[index].question)}
+    # What the user has had summarized keeps only its short form, and no images.
+    compacted = min(chosen.chat.compacted, chosen.summary.turns)
+    caps = {n: min(cap, SHORT_TOKENS) if n < compacted else cap for n, _, _ in run}
+    own = {id(p) for n in caps if n >= compacted for p in media_of(turns[n].question)}
     images = [part for part in free_images if id(part) in own]
     images = chosen.settings.ruler.newest_images(images, free)
     places = {id(image): place for place, image in enumerate(images, 1)}
-    lines = flat(said_record(index, cap, places, chosen) for index, _, _ in run)
+    lines = flat(said_record(n, tokens, places, chosen) for n, tokens in caps.items())
     return Words(lines, images, sum(size > cap + SAID_TOKENS for _, size, _ in run))
 
 

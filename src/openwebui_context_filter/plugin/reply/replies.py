@@ -9,7 +9,6 @@ from ..chat.messages import Message
 from ..chat.turns import has_turns
 from ..host.caller import Caller
 from ..host.catalog import model_of
-from ..host.saved import answer_in
 from ..host.tags import refusing_tags, with_file_tags, without_answered_images
 from ..report import LOG_IDS, log_error
 from ..routes.pipe import SUMMARIZING
@@ -115,6 +114,6 @@ class Replies:
     async def end(self, body: Message, caller: Caller) -> None:
         try:
             if reply := self.open.pop(caller.reply_id, None):
-                await reply.end(answer_in(body, reply.settings.valves))
+                await reply.end((body.get("messages") or [{}])[-1])
         except Exception as error:
             log_error("internal_error", error)

@@ -9,11 +9,12 @@ from functools import partial
 from ..build import build
 from ..chat.calls import RECALL_TOOL
 from ..chat.messages import Message, flat, media_of, tool_name
-from ..chat.packing import packed
-from ..chat.turns import Chat, Reading
+from ..chat.turns import Chat
 from ..fit.room import as_counted, comfortable, everything
 from ..host.caller import Caller
 from ..host.failures import saved_error, watch_for_failure
+from ..host.saved import answer_in
+from ..host.usage import usage_of
 from ..recall.tool import RECALL_SPEC, Recall
 from ..render.body import outgoing
 from ..render.text import excess_images
@@ -29,8 +30,8 @@ from .access import Access
 from .agent import Session, fingerprint, session_for
 from .lessons import Lesson, learn, lesson_of
 from .progress import Parts, Progress
-from .setup import problems_of, settings_for
-from .status import Status
+from .setup import problems_of, reading_for, settings_for
+from .status import Status, gauge_line
 from .tally import Tally, tally_of
 from .worker import Worker
 
@@ -50,11 +51,7 @@ class Reply:
         self, settings: Settings, caller: Caller, worker: Worker, status: Status
     ) -> None:
         self.settings, self.caller, self.worker = settings, caller, worker
-        hints = caller.hints(settings.later_system, settings.is_final)
-        self.reading = Reading(settings.valves.status_pattern, hints)
-        if settings.valves.pack_results:
-            pack = partial(packed, has_recall=settings.has_recall_tool)
-            self.reading = self.reading._replace(pack=pack)
+        self.reading = reading_for(settings, caller)
         access = Access(settings, caller, worker)
         self.supply = SummarySource(worker.jobs, caller, access.route, access.ban)
         self.status, self.recall = status, Recall()
@@ -107,8 +104,9 @@ class Reply:
         return sent
 
     async def leaves_alone(self, body: Message) -> bool:
-        mode = self.settings.valves.mode
-        if mode == "fit" and not self.progress.view:
+        mode, turns = self.settings.valves.mode, self.progress.chat.turns
+        is_steered = mode == "fit" and any(turn.command.name for turn in turns)
+        if mode == "fit" and not self.progress.view and not is_steered:
             return not await asyncio.to_thread(would_overflow, body, self.settings)
         return mode == "off"
 
@@ -166,14 +164,22 @@ class Reply:
             self.caller.metadata["tools"] = allowed
         return body, tally
 
-    async def end(self, answer: str | None) -> None:
-        """`answer` is None after a stop or an error, when `outlet` does not come."""
-        error, facts = (
-            self.failure.text or await saved_error(self.caller),
-            self.worker.facts,
-        )
-        await self.status.close(await self.lesson(error) if error else None)
+    @property
+    def last_sent(self) -> list[Message]:
+        chat, view = self.progress.chat, self.progress.view
+        came = [*chat.messages, {"content": chat.context.text}]
+        return everything(view) if view else as_counted(came, chat.tools, self.settings)
+
+    async def end(self, saved: Message | None) -> None:
+        """`saved` is None after a stop or an error, when `outlet` does not come."""
+        answer = None if saved is None else answer_in(saved, self.settings.valves)
+        error, gauge = self.failure.text or await saved_error(self.caller), ""
+        if self.status.has_gauge and not error:
+            figures = self.last_sent, usage_of(saved or {}), self.settings
+            gauge = await asyncio.to_thread(gauge_line, *figures)
+        await self.status.close(await self.lesson(error) if error else None, gauge)
         summary, chat = self.progress.summary, self.progress.chat
+        facts = self.worker.facts
         if self.session and error:
             await facts.take(self.session.ticket)
         elif self.session and answer is not None:
@@ -185,19 +191,11 @@ class Reply:
             self.worker.spawn(lambda: self.prepare_next(answer))
 
     async def lesson(self, error: str) -> Lesson | None:
-        if (
-            self.settings.valves.mode in ("off", "agent")
-            or not self.failure.is_providers
-        ):
+        is_fitted = self.settings.valves.mode in ("full", "fit")
+        if not (is_fitted and self.failure.is_providers):
             return None
-        chat, view = self.progress.chat, self.progress.view
-        as_it_came = [*chat.messages, {"content": chat.context.text}]
-        sent = (
-            everything(view)
-            if view
-            else as_counted(as_it_came, chat.tools, self.settings)
-        )
-        retry = partial(build, chat, self.progress.summary.memory)
+        sent, progress = self.last_sent, self.progress
+        retry = partial(build, progress.chat, progress.summary.memory)
         lesson = await asyncio.to_thread(lesson_of, error, sent, self.settings, retry)
         is_kept = lesson and await learn(
             lesson, bool(self.failure.text), self.caller, self.worker.facts

@@ -2,9 +2,12 @@
 
 import asyncio
 import logging
+from functools import partial
 
 from ..chat.identity import digest
 from ..chat.messages import Message, dig, text_of
+from ..chat.packing import packed
+from ..chat.turns import Reading
 from ..host.caller import Caller
 from ..host.catalog import listed, listed_names, model_of
 from ..host.routing import is_same
@@ -26,7 +29,9 @@ MOST_CHARACTERS, MOST_MESSAGES = 100_000_000, 100_000
 
 def valves_of(site: Valves, model: Model, caller: Caller) -> tuple[Valves, list[str]]:
     """Those in force for this model and caller, and what is wrong with them."""
-    valves = valves_for(site, model.names + caller.patterns)
+    valves = caller.own_valves.applied_to(
+        valves_for(site, model.names + caller.patterns)
+    )
     if valves.mode == "agent":
         valves = valves.model_copy(update=AGENT_VALVES)
     return checked(valves)
@@ -105,3 +110,13 @@ async def settings_for(
         forced_tool=str(dig(body, "tool_choice.function.name")),
         parameters=str({k: v for k, v in body.items() if k not in BULKY_FIELDS}),
     )
+
+
+def reading_for(settings: Settings, caller: Caller) -> Reading:
+    valves, hints = settings.valves, caller.hints(
+        settings.later_system, settings.is_final
+    )
+    obeys = bool(caller.chat_id) and valves.mode in ("full", "fit")
+    reading = Reading(valves.status_pattern, hints, obeys=obeys)
+    pack = partial(packed, has_recall=settings.has_recall_tool)
+    return reading._replace(pack=pack) if valves.pack_results else reading

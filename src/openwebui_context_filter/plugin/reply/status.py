@@ -4,6 +4,8 @@ import math
 
 from ..chat.messages import Message, text_of
 from ..host.caller import Caller
+from ..host.usage import Usage
+from ..render.confirmation import outcome_of
 from ..render.documents import percent_shown
 from ..report import Fallback, counted, short
 from ..select.selection import Selection
@@ -46,29 +48,22 @@ def too_large_line(chosen: Selection, is_admin: bool) -> str:
 def losses(tally: Tally) -> dict[str, str]:
     """By kind, the gravest first."""
     chosen, percent = tally.chosen, percent_shown(tally.chosen)
-    turns, texts, in_loop = (
-        chosen.left_out_turns,
-        chosen.shortened_texts,
-        len(chosen.cut_calls),
-    )
+    turns, texts = chosen.left_out_turns, chosen.shortened_texts
+    in_loop, shown = len(chosen.cut_calls), set(chosen.shown)
+    pins = sum(index not in shown for index in chosen.chat.pinned)
     is_notable = in_loop or tally.before - tally.after >= NOTABLE_TOKENS
     results, tools = in_loop + tally.results if is_notable else 0, len(tally.tools)
+    part = f"only part of the attached text shown, about {percent}%"
+    older = f"{counted(results, 'older tool result')} left out"
     found = [
+        ("pins", pins, f"no room for {counted(pins, 'pinned exchange')}"),
         ("turns", turns, f"{counted(turns, 'earlier turn')} left out"),
-        (
-            "document",
-            percent,
-            f"only part of the attached text shown, about {percent}%",
-        ),
+        ("document", percent, part),
         ("tools", tools, f"{tools} of {len(chosen.chat.tools)} tools left out"),
         ("pastes", tally.pastes, f"{tally.pastes} of your earlier messages shortened"),
         ("texts", texts, f"{counted(texts, 'long text')} shortened"),
         ("images", tally.images, f"{counted(tally.images, 'image')} left out"),
-        (
-            "loop" if in_loop else "results",
-            results,
-            f"{counted(results, 'older tool result')} left out",
-        ),
+        ("loop" if in_loop else "results", results, older),
     ]
     return {kind: words for kind, number, words in found if number}
 
@@ -117,6 +112,16 @@ def lesson_line(lesson: Lesson, is_admin: bool) -> str:
     return f"Try again: this model takes only {size}.{advice}"
 
 
+def gauge_line(sent: list[Message], usage: Usage | None, settings: Settings) -> str:
+    window = f" of {short(settings.window.tokens)}" if settings.window.is_known else ""
+    if not usage:
+        return f"about {short(settings.lenient_ruler.size(sent))}{window} tokens"
+    line = f"{short(usage.last)}{window} tokens"
+    if usage.cached is None:
+        return line
+    return f"{line} · {min(1, usage.cached / usage.total):.0%} from the cache"
+
+
 class Status:
     """Speaks when a reply begins, when something new happens, and with the figures of the
     last request when it ends. `problems` are for an admin."""
@@ -125,6 +130,7 @@ class Status:
         self.caller, self.settings = caller, settings
         told = " · ".join(problems) if caller.is_admin else ""
         self.warning = [f"Correct Context Filter's valves: {told}"] if told else []
+        self.has_gauge = caller.own_valves.status == "always"
         self.events = 0
         self.kinds: set[str] = set()
         self.shown = self.latest = ""
@@ -146,13 +152,13 @@ class Status:
         if tally and tally.chosen.is_too_large:
             news = {"too large": too_large_line(tally.chosen, is_admin)}
         elif tally and self.settings.valves.show_status:
-            news, before, after = (
-                news_of(tally, is_admin),
-                short(tally.before),
-                short(tally.after),
-            )
-            if news and tally.after < 0.95 * tally.before and before != after:
+            news = news_of(tally, is_admin)
+            before, after = short(tally.before), short(tally.after)
+            is_smaller = tally.after < 0.95 * tally.before and before != after
+            if news and is_smaller and not self.has_gauge:
                 figures = [f"{before} → {after} tokens"]
+        if tally and (outcome := outcome_of(tally.chosen)):
+            news = {"command": outcome} | news
         self.latest = " · ".join([*self.warning, *news.values(), *figures])
         is_new = not self.events or not self.kinds.issuperset(news)
         self.kinds.update(news)
@@ -161,10 +167,13 @@ class Status:
         elif self.latest and is_new and self.events < MOST_EVENTS - 1:
             await self.say(self.latest)
 
-    async def close(self, lesson: Lesson | None = None) -> None:
+    async def close(self, lesson: Lesson | None, gauge: str) -> None:
         if lesson:
             self.latest = lesson_line(lesson, self.caller.is_admin)
         elif self.is_waiting:
             self.latest = "Stopped while summarizing earlier turns"
-        if self.latest not in ("", self.shown):
-            await self.say(self.latest)
+        if (line := " · ".join(filter(None, (gauge, self.latest)))) not in (
+            "",
+            self.shown,
+        ):
+            await self.say(line)

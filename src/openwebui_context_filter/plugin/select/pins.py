@@ -1,14 +1,15 @@
-"""Pinned results: those of `keep_tools`, and state that only a tool's result holds."""
+"""What is pinned: by `/pin` and `keep_tools`, and state that only a tool's result holds."""
 
-from collections.abc import Iterable
+from dataclasses import replace
 from functools import cache
 
 from ..chat.calls import RECALL_TOOL, Call
-from ..chat.messages import flat, reasoning_of, without_signatures
+from ..chat.messages import Message, flat, reasoning_of, without_signatures
 from ..chat.rounds import Round
-from ..chat.turns import Turn
+from ..chat.turns import Chat, Turn
 from ..settings.settings import Settings
 from ..settings.typed import globs
+from .selection import Selection
 
 PINNED_SHARE = 1 / 6
 # A loaded skill or schema, and the task list, which each of two tools returns whole.
@@ -43,17 +44,35 @@ def pin_candidates(
     return [pin for pin in newest.values() if pin[1] not in running[-1:]]
 
 
-def pin_size(call: Call, round_: Round, settings: Settings) -> int:
-    thought = reasoning_of(without_signatures(round_.opener)) | {"role": "assistant"}
-    return settings.ruler.size([*call.messages, thought], settings.window.tokens)
+def users_pins(chat: Chat, settings: Settings) -> list[tuple[Call, Round]]:
+    """Those of the turns that the user has pinned."""
+    turns = [chat.finished[index] for index in chat.pinned]
+    rounds = flat(turn.scrubbed for turn in turns if settings.keeps_chosen_calls)
+    found = [(call, r) for r, _ in rounds for call in r.calls if call.is_replayable]
+    return found + [(c, Round({})) for turn in turns for c in turn.calls if not c.sent]
 
 
-def pins_within(
-    pins: Iterable[tuple[Call, Round]], tokens: int, settings: Settings
-) -> dict[Call, Round]:
-    """Each that still has room, in the order given."""
-    taken = {}
-    for call, round_ in pins:
-        if (size := pin_size(call, round_, settings)) <= tokens:
-            taken[call], tokens = round_, tokens - size
-    return taken
+def pin_sizes(chosen: Selection) -> dict[int | Call, int]:
+    """Of each pinned turn's words, then of each pinned call."""
+    pinned: dict[int | Call, list[Message]] = {}
+    for index in chosen.pinned:
+        turn = chosen.chat.finished[index]
+        pinned[index] = [turn.question, {"content": turn.answer}]
+    for call, round_ in chosen.pins.items():
+        thought = reasoning_of(without_signatures(round_.opener))
+        pinned[call] = [*call.messages, thought | {"role": "assistant"}]
+    ruler, window = chosen.settings.ruler, chosen.settings.window.tokens
+    return {pin: ruler.size(messages, window) for pin, messages in pinned.items()}
+
+
+def shrink_pins(chosen: Selection, tokens: int) -> Selection:
+    """Each that still has room stays, in their order."""
+    taken = set()
+    for pin, size in pin_sizes(chosen).items():
+        if size <= tokens:
+            taken.add(pin)
+            tokens -= size
+    pins = {call: round_ for call, round_ in chosen.pins.items() if call in taken}
+    return replace(
+        chosen, pins=pins, pinned=tuple(n for n in chosen.pinned if n in taken)
+    )

@@ -6,7 +6,7 @@ from ..chat.tokens import CL100K
 from ..chat.turns import Chat, Turn
 from ..settings.settings import Settings
 from .pace import first_paying_traffic, trimmed_turns
-from .pins import PINNED_SHARE, pin_candidates, pins_within
+from .pins import PINNED_SHARE, pin_candidates, shrink_pins, users_pins
 from .selection import Memory, Selection
 
 WORDS_SHARE = 1 / 3
@@ -23,19 +23,21 @@ def select(chat: Chat, summary: Memory, settings: Settings) -> Selection:
     if settings.has_tools:
         kept += [call for turn in shown[paying:] for call in turn.calls if call.sent]
     pins = pin_candidates(chat.finished, start, rounds, settings)
-    return Selection(
+    chosen = Selection(
         chat,
         settings,
         summary,
         start,
         kept_from=start + min(paying, whole),
         kept=frozenset(kept),
-        pins=pins_within(pins, int(window * PINNED_SHARE), settings),
+        pins=dict(users_pins(chat, settings) + pins),
+        pinned=chat.pinned,
         word_tokens=min(valves.keep_user_tokens, int(window * WORDS_SHARE)),
         tools=chat.tools,
         question=chat.running.question,
         rounds=rounds,
     )
+    return shrink_pins(chosen, int(window * PINNED_SHARE))
 
 
 def traffic_of(turn: Turn, settings: Settings) -> list[Message]:

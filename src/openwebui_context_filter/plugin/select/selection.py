@@ -34,6 +34,7 @@ class Selection:
     kept_from: int  # the first that keeps its reasoning
     kept: frozenset[Call]  # the calls that stay in the turns that are shown
     pins: Mapping[Call, Round]  # those that stay in any case, the newest first
+    pinned: tuple[int, ...]  # the turns whose words do
     word_tokens: int  # for the user's words from the turns that are not shown
     tools: list[Message]
     question: Message
@@ -58,6 +59,17 @@ class Selection:
     def left_out_turns(self) -> int:
         """Those that are neither shown nor in the summary."""
         return self.start - (self.summary.turns if self.summary.text else 0)
+
+    @property
+    def shown(self) -> list[int]:
+        return sorted({*self.pinned, *range(self.start, len(self.chat.finished))})
+
+    def longest(self, index: int, of_earlier: int) -> int:
+        """The most that a turn's question or reply may take."""
+        is_last = index == len(self.chat.finished) - 1
+        if index in self.pinned:
+            return UNLIMITED
+        return self.longest_last if is_last else of_earlier
 
     def keeps(self, call: Call) -> bool:
         return call in self.kept or call in self.pins

@@ -20,6 +20,10 @@ def valve(default: object, description: str, **options: Any) -> Any:
     return Field(default, description=f"{description} Default: {shown}.", **options)
 
 
+def choice(value: object) -> object:
+    return trimmed(value).lower() if isinstance(value, str) else value
+
+
 def migrated(stored: dict[str, Any]) -> dict[str, Any]:
     """Valves that release 1 or 2 stored, with `model_windows` as lines of `model_settings`.
     They come last, since they yielded to those."""
@@ -194,10 +198,7 @@ class Valves(BaseModel):
     def _migrated(cls, stored: Any) -> Any:
         return migrated(stored) if isinstance(stored, dict) else stored
 
-    @field_validator("mode", "recall", "cache_control", mode="before")
-    @classmethod
-    def _choice(cls, value: object) -> object:
-        return trimmed(value).lower() if isinstance(value, str) else value
+    _choice = field_validator("mode", "recall", "cache_control", mode="before")(choice)
 
     @field_validator(
         *("context_window", "token_budget", "summary_max_tokens"),
@@ -212,6 +213,28 @@ class Valves(BaseModel):
     @classmethod
     def _pasted(cls, value: str) -> str:
         return trimmed(value)
+
+
+class UserValves(BaseModel):
+    status: Literal["changes", "always", "never"] = valve(
+        "changes",
+        "The line above a reply. `changes` tells you when something is left out or "
+        "summarized. `always` also shows how full the model's context is.",
+    )
+    show_summary: bool = valve(
+        False,
+        "Show what the model remembers of earlier turns, under a reply. It is then saved "
+        "and shared with the chat, and stays there if you delete a message that it covers.",
+    )
+
+    _choice = field_validator("status", mode="before")(choice)
+
+    def applied_to(self, valves: Valves) -> Valves:
+        """What a user has left alone is as the admin has set it."""
+        own = self.model_dump(include={"show_summary"}, exclude_unset=True)
+        if self.status != "changes":
+            own["show_status"] = self.status == "always"
+        return valves.model_copy(update=own)
 
 
 def too_low(valves: Valves) -> dict[str, str]:

@@ -18,7 +18,7 @@ def next_turn(chat: Chat, settings: Settings) -> Turn:
     def unanswered(turn: Turn) -> Turn:
         rounds = [] if settings.headroom else turn.rounds
         loop = flat(round_.messages for round_ in rounds if round_.calls)
-        return Turn(turn.question, loop, turn.reading)
+        return Turn(turn.question, loop, turn.reading._replace(obeys=False))
 
     recent = map(unanswered, chat.turns[-LATELY:])
     return max(recent, key=lambda turn: CL100K.rough(turn.messages))
@@ -33,7 +33,7 @@ def next_plans(chat: Chat, answer: str | None, settings: Settings) -> list[Plan]
 
     def ended(text: str) -> Chat:
         end: Message = {"role": "assistant", "content": text}
-        answered = Turn(last.question, [*last.replies, end], last.reading)
+        answered = Turn(last.came, [*last.replies, end], last.reading)
         return replace(chat, turns=[*earlier, answered, coming])
 
     likely = (earlier[-1].answer if earlier else "") if answer is None else answer

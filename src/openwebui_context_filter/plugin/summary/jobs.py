@@ -110,7 +110,8 @@ class Jobs:
         # Learned anew each hour, so that a passing limit does not shrink pieces for good.
         key = route.identity, time.time() // 3600
         quirks = self.quirks[key] = self.quirks.get(key) or GatewayQuirks(route.window)
-        summarizer = Summarizer(route, quirks, guess, plan.settings.valves, order.check)
+        valves, wish = plan.settings.valves, plan.chat.wish
+        summarizer = Summarizer(route, quirks, guess, valves, order.check, wish)
         async with self.store.lease(scope):
             await self.store.load(scope)
             known = self.store.on_branch(scope, plan.prefixes)

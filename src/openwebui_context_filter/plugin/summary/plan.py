@@ -43,6 +43,10 @@ class Plan:
         return self.turns - max(self.guessed, self.settings.valves.freeze_turns)
 
     @property
+    def least(self) -> int:
+        return max(self.at_least, self.chat.compacted)
+
+    @property
     def budget(self) -> int:
         return min(self.settings.valves.token_budget, self.settings.window.tokens // 3)
 
@@ -53,6 +57,8 @@ class Plan:
         )
 
     def trigger(self, summary: Summary) -> str:
+        if summary.turns < self.chat.compacted:
+            return "compact"
         uncovered = self.chat.finished[summary.turns :]
         for name in ("compress_trigger_turns", "max_recent_turns"):
             if count_acts(name, uncovered, self.settings.valves):
@@ -68,12 +74,12 @@ class Plan:
         *_, earlier, newest = NO_SUMMARY, NO_SUMMARY, *usable
         # A summary made early waits until it is due, to keep the cached prefix.
         summary = newest if self.trigger(earlier) else earlier
-        if whole and summary.turns < self.at_least:
-            return next((s for s in whole if s.turns >= self.at_least), whole[-1])
+        if whole and summary.turns < self.least:
+            return next((s for s in whole if s.turns >= self.least), whole[-1])
         return summary
 
     def due(self, summary: Summary, trigger: str) -> int:
-        needed = min(self.at_least, self.turns - self.guessed)
+        needed = min(self.least, self.turns - self.guessed)
         if summary.turns < needed:
             return max(needed, self.foldable)
         if not trigger or self.foldable <= summary.turns:

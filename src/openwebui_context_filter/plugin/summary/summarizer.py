@@ -15,7 +15,7 @@ from ..routes.overflow import is_quoted
 from ..routes.route import GatewayQuirks, Question, Route
 from ..settings.valves import Valves
 from .judge import summary_text
-from .prompt import prompt
+from .prompt import INSTRUCTIONS, prompt
 
 CALL_SECONDS, RETRY_SECONDS = 600.0, 30.0
 MOST_RETRIES, MOST_SHRINKS = 2, 10
@@ -64,6 +64,7 @@ class Summarizer:
     guess: Guess
     valves: Valves
     check: Callable[[], Awaitable[object]] | None = None
+    wish: str = ""
 
     @property
     def window(self) -> int:
@@ -74,8 +75,8 @@ class Summarizer:
         return min(self.valves.summary_max_tokens, self.window // 4)
 
     def question(self, summary: str, piece: str, words: int) -> Question:
-        system, user = prompt(self.valves.summary_prompt, summary, piece, words)
-        return Question(system, user, self.cap)
+        system = self.valves.summary_prompt.strip() or INSTRUCTIONS
+        return Question(system, prompt(summary, piece, words, self.wish), self.cap)
 
     def piece(self, summary: str, material: str, most: int) -> str:
         """As much of the material as fits, ending with a turn where that is near."""
