@@ -1,7 +1,7 @@
 """
 title: Context Filter
 description: Keeps long, tool-heavy chats inside the model's window and cheap to run.
-version: 2.0.0
+version: 3.0.0
 license: MIT
 required_open_webui_version: 0.9.1
 """
@@ -8234,6 +8234,7 @@ class Replies:
 # ---- reply.probe: What `context-filter doctor` asks of the filter from inside the
 # host's process.
 PROBE_KEY = "context_filter_probe"
+CLOCK = re.compile(r"\{\{CURRENT_(?:DATE)?TIME\}\}")
 PROBE_CHAT = (
     "<past_user>Please move Friday's backup to 02:00.</past_user>\n"
     "<past_reply>Done: job 41 now runs on Fridays at 02:00.</past_reply>\n"
@@ -8269,6 +8270,14 @@ async def tool_tokens(caller: Caller, model: Model) -> int:
     return 0
 
 
+async def why_uncached(caller: Caller, model: Model) -> str:
+    if model.is_claude and model.address:
+        connection = await connection_of(caller, model)
+        if connection.config.get("api_type") == "responses":
+            return "responses"
+    return "anthropic" if model.domain == "anthropic.com" else ""
+
+
 async def model_report(
     caller: Caller, site: Valves, model: Model, worker: Worker
 ) -> Message:
@@ -8280,6 +8289,8 @@ async def model_report(
         "ollama": model.is_on_ollama,
         "tool_tokens": await tool_tokens(caller, model),
         "settings": own,
+        "clock": "".join(CLOCK.findall(str(model.params.get("system")))[:1]),
+        "uncached": await why_uncached(caller, model),
     }
 
 

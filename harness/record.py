@@ -10,6 +10,7 @@ from pathlib import Path
 from .gateway import Gateway
 from .installs import use_vocabulary
 from .openwebui import NEWEST, Chat, Host
+from .scenes import SCENES, Scene
 from .workloads import Workload, play
 
 ROOT = Path(__file__).parents[1]
@@ -17,6 +18,11 @@ PIXEL = (
     "data:image/png;base64,iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNk"
     "+M9QDwADhgGAWjR9awAAAABJRU5ErkJggg=="
 )
+SAMPLE_SCENES = {
+    "a handbook": ("file", 0.2),
+    "web research": ("research", 0.4),
+    "a long talk": ("talk", 1),
+}
 SPY = """
 import json, os
 class Filter:
@@ -91,6 +97,24 @@ def exported(host, chat, title):
     return record
 
 
+def sample_record(host, chat, title):
+    record = exported(host, chat, f"Sample: {title}") | {"user_name": "Admin"}
+    for message in record["chat"]["history"]["messages"].values():
+        if message.get("output"):
+            message["content"] = ""  # which only repeats it
+    return record
+
+
+def sample_chats(host):
+    host.set_model("chat", builtin_tools=True)
+    for title, (name, scale) in SAMPLE_SCENES.items():
+        SCENES[name](scene := Scene(host, scale=scale))
+        yield sample_record(host, scene.chat, title)
+    services = [f"{kind}-{n}" for kind in ("api", "cart", "search") for n in range(4)]
+    play(host, sample(services, 200), chat := Chat(host))
+    yield sample_record(host, chat, "twelve logs")
+
+
 def main():
     use_vocabulary()
     for version in ("0.9.1", "0.11.0", NEWEST):
@@ -108,22 +132,8 @@ def main():
                 export, encoding="utf-8"
             )
             if version == NEWEST:
-                services = [
-                    f"{kind}-{n}"
-                    for kind in ("api", "cart", "search")
-                    for n in range(4)
-                ]
-                works = {
-                    "Sample: twelve service logs": sample(services, 200),
-                    "Sample: one long log": sample(["gateway"], 900),
-                    "Sample: a ticket": shapes(),
-                }
-                records = []
-                for title, work in works.items():
-                    play(host, work, chat := Chat(host))
-                    records.append(exported(host, chat, title))
                 path = ROOT / "src/openwebui_context_filter/cli/sample.json"
-                path.write_text(json.dumps(records), encoding="utf-8")
+                path.write_text(json.dumps(list(sample_chats(host))), encoding="utf-8")
 
 
 if __name__ == "__main__":

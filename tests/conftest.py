@@ -4,9 +4,11 @@ import logging
 
 import pytest
 from hypothesis import settings
+from typer.testing import CliRunner
 
 from harness import installs, plugin
 from harness.gateway import Gateway
+from openwebui_context_filter.cli.main import app
 from tests.chats import COUNTS
 
 settings.register_profile(
@@ -51,3 +53,15 @@ def make(cf, caplog):
 def summarizing(make, gateway):
     base = {"summary_model": "summarizer", "summary_base_url": gateway.url}
     return lambda **valves: make(**base | valves)
+
+
+@pytest.fixture
+def run(cf, tmp_path):
+    """Replays a file of this content."""
+
+    def run(content, *options):
+        path = tmp_path / "export.json"
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return CliRunner().invoke(app, ["replay", str(path), *options])
+
+    return run

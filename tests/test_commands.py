@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 
 import httpx
 import pytest
@@ -15,6 +16,7 @@ from openwebui_context_filter.cli.main import app
 
 URL = "http://127.0.0.1:9"
 RECORD, PROBE = "/api/v1/models/model", "/api/chat/completions"
+TASKS = "/api/v1/tasks/config"
 MODEL = {
     "tokens": 128_000,
     "source": "context_window",
@@ -48,6 +50,11 @@ ANSWERS = {
     },
     RECORD: {"id": "chat", "meta": {}, "params": {"seed": 1}, "write_access": True},
     "/api/v1/chats/config": {"ENABLE_CONTEXT_COMPACTION": False},
+    TASKS: {
+        "TASK_MODEL": "chat",
+        "TASK_MODEL_EXTERNAL": "",
+        "ENABLE_TAGS_GENERATION": False,
+    },
     "/api/v1/chats/new": {"id": "c1"},
     "/api/v1/chats/c1": {"chat": {}},
 }
@@ -137,6 +144,35 @@ def test_each_models_own_settings_are_shown(host):
     own = MODEL | {"settings": {"mode": "fit", "tool_notes": False}}
     found = checks(host, "settings", models={"a": own, "b": MODEL, "c": own})
     assert details(found) == ["a, c: mode=fit, tool_notes=false"]
+
+
+def test_waste_is_noted_with_its_fix_and_fails_nothing(host):
+    host.answers[FUNCTION]["content"] = FILE.read_text(encoding="utf-8")
+    assert "note" not in command("doctor").stdout
+    wasteful = MODEL | {"clock": "{{CURRENT_TIME}}", "uncached": "anthropic"}
+    host.report(models={"a": wasteful, "b": MODEL}, problems=[])
+    host.answers[TASKS] |= {"ENABLE_FOLLOW_UP_GENERATION": True}
+    result = command("doctor")
+    assert result.exit_code == 0
+    notes = re.findall(r"^note (\w+) +(.*)\n +Fix: (.*)", result.stdout, re.MULTILINE)
+    clock, cache, tasks = (" ".join(note) for note in notes)
+    assert re.match(r"clock a: \{\{CURRENT_TIME.*Use \{\{CURRENT_DATE}}", clock)
+    assert re.match(r"cache a: Anthropic's.*LiteLLM", cache)
+    assert re.match(r"tasks chat, agent.run: .* follow-ups.*Task Model", tasks)
+
+
+@pytest.mark.parametrize(
+    ("external", "named"), [("", ["agent.run"]), ("gone", ["agent.run"]), ("chat", [])]
+)
+def test_a_task_model_counts_for_its_kind_of_connection_if_it_exists(
+    host, external, named
+):
+    host.answers["/api/models"]["data"][0]["connection_type"] = "local"
+    host.answers[TASKS] |= {
+        "ENABLE_TITLE_GENERATION": True,
+        "TASK_MODEL_EXTERNAL": external,
+    }
+    assert [line.partition(":")[0] for line in details(checks(host, "tasks"))] == named
 
 
 def test_bad_valves_that_only_the_host_sees_fail_and_none_is_named_twice(host):

@@ -118,6 +118,18 @@ def through(fake_host, monkeypatch):
     return through
 
 
+@pytest.mark.parametrize(
+    ("address", "cause"),
+    [
+        ("https://api.anthropic.com/v1", "anthropic"),
+        ("https://openrouter.ai/api/v1", ""),
+    ],
+)
+async def test_doctor_is_told_where_claude_is_not_cached(through, address, cause):
+    report = await through("claude-5", address).probe("claude-5")
+    assert report["models"]["claude-5"]["uncached"] == cause
+
+
 async def test_openrouter_is_known_by_its_address_and_told_which_chat_this_is(through):
     host = through(name := "anthropic/claude-5", "https://openrouter.ai/api/v1")
     chat = host.chat(talk(3))

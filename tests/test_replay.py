@@ -18,16 +18,6 @@ LINE, HISTORY = json.dumps(RECORD), RECORD["chat"]["history"]
 WORDS = " word" * 10_000
 
 
-@pytest.fixture
-def run(cf, tmp_path):
-    def run(content, *options):
-        path = tmp_path / "export.json"
-        path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return CliRunner().invoke(app, ["replay", str(path), *options])
-
-    return run
-
-
 def report(result):
     assert result.exit_code == 0, result.output
     return json.loads(result.stdout)
@@ -51,8 +41,10 @@ def transcript(*messages):
 
 def test_with_no_argument_it_replays_the_sample(cf):
     output = CliRunner().invoke(app, ["replay"]).stdout
-    assert "Sample: twelve" in output
-    assert "tool results" in output
+    assert all(
+        word in output for word in ("Sample: a handbook", "documents", "tool results")
+    )
+    assert "No chat costs more" in output
 
 
 @pytest.mark.parametrize("version", VERSIONS)
@@ -258,13 +250,16 @@ def test_a_summarizer_is_called_only_when_told_to_and_then_billed(run, gateway):
     options = ["--json", "--set", "summary_model=summarizer"]
     options += ["--set", "compress_trigger_turns=10"]
     result = run(chat, *options)
-    assert result.stderr.count("no_connection") == 1
-    assert (gateway.summaries, bill(result)["summarizer"]) == ([], 0)
+    assert (gateway.summaries, result.stderr) == ([], "")
+    assert report(result)["summarizer"] == "estimate"
+    assert "an estimate: no model was called" in prose(run(chat, *options[1:]))
     found = bill(run(chat, *options, "--set", f"summary_base_url={gateway.url}"))
     (summary,) = gateway.summaries
     assert found["summary_calls"] == 1
     assert summary.tokens < found["summarizer"] < summary.tokens + 700
     assert found["after"] > found["before"] + found["summarizer"]
+    assert bill(result)["summarizer"] == pytest.approx(found["summarizer"], rel=0.1)
+    assert bill(run(chat, *options, "--set", "summary_model="))["summarizer"] == 0
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,9 @@ import pytest
 
 from harness import installs
 from harness.gateway import Raw
-from harness.openwebui import FUNCTION, NEWEST, Chat, Host, free_port
+from harness.openwebui import FUNCTION, NEWEST, Chat, Host, free_port, until
 from harness.plugin import FILE
+from harness.scenes import SCENES, Scene
 from tests.chats import COUNTS, talk
 
 
@@ -188,6 +189,61 @@ def test_replay_names_the_users_of_the_hosts_database(bare_host, program):
     report = json.loads(subprocess.check_output(line))
     assert "Admin" in [user["name"] for user in report["by_user"]]
     assert "chat" in [model["id"] for model in report["by_model"]]
+
+
+def test_doctor_notes_waste_until_its_fix_is_made(host, gateway, command):
+    def notes():
+        report = json.loads(command(host, "doctor", "--json").stdout)
+        assert report["ok"]
+        return {
+            check["name"]: check["detail"] for check in report["checks"] if check["fix"]
+        }
+
+    host.set_model("chat", system="It is {{CURRENT_DATETIME}}.")
+    options = {"model_ids": ["claude-5"], "api_type": "responses"}
+    host.set_connections((f"{gateway.root}/other/v1", "key", options))
+    until(lambda: "claude-5" in str(host.get("/api/models?refresh=true")))
+    tasks = "/api/v1/tasks/config", "/api/v1/tasks/config/update"
+    with host.configured(*tasks, ENABLE_TITLE_GENERATION=True):
+        found = notes()
+        assert found["clock"].startswith("chat: {{CURRENT_DATETIME}}")
+        assert found["cache"].startswith("claude-5: ")
+        assert "also writes titles," in found["tasks"]
+
+        host.set_model("chat", system="It is {{CURRENT_DATE}}.")
+        host.set_connections()
+        until(lambda: "claude-5" not in str(host.get("/api/models?refresh=true")))
+        with host.configured(*tasks, TASK_MODEL_EXTERNAL="summarizer"):
+            assert notes() == {}
+
+
+@pytest.mark.on(NEWEST)
+@pytest.mark.parametrize(
+    "name", ["file", "retrieval", "research", "drafts", "file_and_web"]
+)
+def test_replay_agrees_with_the_gateways_bill(host, gateway, program, name):
+    def played():
+        gateway.reset()
+        SCENES[name](scene := Scene(host))
+        return scene.chat, sum(
+            call.billed for call in gateway.chats + gateway.summaries
+        )
+
+    host.http.delete("/api/v1/chats/").raise_for_status()
+    host.set_model("chat", builtin_tools=True)
+    host.post(f"{FUNCTION}/valves/update", {"summary_model": "summarizer"})
+    filtered, after = played()
+    host.http.delete(f"/api/v1/chats/{filtered.id}").raise_for_status()
+    host.post(f"{FUNCTION}/toggle")
+    _, before = played()
+
+    line = [program, "replay", host.folder / "webui.db", "--json"]
+    report = json.loads(subprocess.check_output(line))
+    bill, (actual,) = report["total"]["bill"], report["actual"]
+    assert report["valves"] == "stored"
+    assert bill["after"] / bill["before"] == pytest.approx(after / before, rel=0.05)
+    assert actual["input_tokens"] == sum(call.tokens for call in gateway.chats)
+    assert actual["cached_tokens"] == sum(call.cached for call in gateway.chats)
 
 
 @pytest.mark.on(NEWEST)

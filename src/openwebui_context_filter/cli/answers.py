@@ -43,6 +43,7 @@ class ListedModel(Answer):
     id: str
     name: str | None = None
     arena: bool | None = None
+    connection_type: str | None = None
     info: ModelInfo | None = None
 
     @property
@@ -53,6 +54,27 @@ class ListedModel(Answer):
 
 class ModelList(Answer):
     data: list[ListedModel]
+
+
+class TaskConfig(Answer):
+    local_model: str | None = Field(default=None, alias="TASK_MODEL")
+    external_model: str | None = Field(default=None, alias="TASK_MODEL_EXTERNAL")
+    titles: bool = Field(default=False, alias="ENABLE_TITLE_GENERATION")
+    tags: bool = Field(default=False, alias="ENABLE_TAGS_GENERATION")
+    follow_ups: bool = Field(default=False, alias="ENABLE_FOLLOW_UP_GENERATION")
+
+    @property
+    def tasks(self) -> list[str]:
+        switches = {
+            "titles": self.titles,
+            "tags": self.tags,
+            "follow-ups": self.follow_ups,
+        }
+        return [name for name, is_on in switches.items() if is_on]
+
+    def model_for(self, model: ListedModel) -> str | None:
+        is_local = model.connection_type == "local"
+        return self.local_model if is_local else self.external_model
 
 
 class ModelRecord(Answer):

@@ -10,10 +10,11 @@ NO_PARENT = "has lost a message, so only what follows the gap was replayed"
 
 @dataclass(frozen=True)
 class Branch:
-    """Each of the `flaws` completes "Record 3 ..."."""
+    """Each of the `flaws` completes "Record 3 ...". `tree` has every branch's messages."""
 
     messages: list[Message]
     flaws: tuple[str, ...] = ()
+    tree: tuple[Message, ...] = ()
 
 
 def current_branch(history: Message) -> Branch:
@@ -30,7 +31,7 @@ def current_branch(history: Message) -> Branch:
     flaws = [] if current in tree else [NO_CURRENT]
     if parent and parent not in tree:
         flaws.append(NO_PARENT)
-    return Branch(messages, tuple(flaws))
+    return Branch(messages, tuple(flaws), tuple(tree.values()))
 
 
 def newest_leaf(tree: dict[str, Message]) -> str:

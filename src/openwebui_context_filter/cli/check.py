@@ -9,13 +9,16 @@ from .common import printable
 
 @dataclass(frozen=True)
 class Check:
+    """One that is ok and has a fix notes waste."""
+
     name: str
     ok: bool
     detail: str
     fix: str = ""
 
     def text(self) -> Text:
-        mark = ("ok  ", "green") if self.ok else ("FAIL", "bold red")
+        passed = ("note", "yellow") if self.fix else ("ok  ", "green")
+        mark = passed if self.ok else ("FAIL", "bold red")
         fix = f"\n{'Fix:':>16} {printable(self.fix)}" if self.fix else ""
         return Text.assemble(mark, f" {self.name:11} {printable(self.detail)}{fix}")
 

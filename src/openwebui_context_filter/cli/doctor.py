@@ -13,6 +13,7 @@ from .install import is_current
 from .probe import Report, probe
 from .probe_checks import probe_checks
 from .server import FUNCTION_ID, Server
+from .waste import tasks_check
 
 OLDEST_HOST = (0, 9, 1)
 INSTALL = "Run `context-filter install --url URL --model ID`."
@@ -42,6 +43,8 @@ def checks(server: Server) -> Iterator[Check]:
     yield alone_check(server, attached)
     if can_probe:
         yield from probe_checks(report)
+    if tasks := tasks_check(server, attached):
+        yield tasks
 
 
 def host_check(version: str) -> Check:

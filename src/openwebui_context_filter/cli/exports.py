@@ -1,13 +1,10 @@
 """Reads the records of an export one at a time, so that memory follows the largest chat."""
 
-import contextlib
 import io
 import json
 import re
-import sqlite3
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, BinaryIO, TextIO
 
 READ_CHARACTERS = 1 << 20
@@ -103,39 +100,9 @@ class JsonRecords:
         return True
 
 
-def user_names(db: sqlite3.Connection) -> dict[str, str]:
-    try:
-        return dict(db.execute("SELECT id, name FROM user"))
-    except sqlite3.Error:
-        return {}
-
-
-def row_record(row: dict[str, Any], names: dict[str, str]) -> Any:
-    try:
-        chat = json.loads(row.get("chat") or "null")
-    except (ValueError, TypeError, RecursionError):
-        return INVALID
-    return row | {"chat": chat, "user_name": names.get(row.get("user_id", ""))}
-
-
-def database_records(path: Path) -> Iterator[Any]:
-    address = f"{path.resolve().as_uri()}?mode=ro"
-    try:
-        with contextlib.closing(sqlite3.connect(address, uri=True)) as db:
-            db.text_factory = lambda data: data.decode(errors="replace")
-            names = user_names(db)
-            db.row_factory = sqlite3.Row
-            for row in db.execute("SELECT * FROM chat"):
-                yield row_record(dict(row), names)
-    except sqlite3.Error as error:
-        yield Unreadable(f"and all after it cannot be read from the database ({error})")
-
-
-def records(path: Path, file: BinaryIO) -> Iterator[Any]:
+def export_records(file: BinaryIO) -> Iterator[Any]:
     """Each is decoded JSON of any shape, or `Unreadable`."""
-    start = file.read(16)
+    start = file.read(4)
     file.seek(0)
-    if start == b"SQLite format 3\0":
-        return database_records(path)
     text = io.TextIOWrapper(file, json.detect_encoding(start), "replace")
     return iter(JsonRecords(text))

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
+from .actual import Actual
 from .bill import Bill
 
 
@@ -55,8 +56,13 @@ class Group:
 
 @dataclass(frozen=True)
 class Replay:
+    """`valves` says where those that --set does not give come from."""
+
     chats: list[ChatFigures]
     remarks: list[Remark]
+    actual: list[Actual]
+    valves: str
+    is_summarizer_estimated: bool
 
     @cached_property
     def rows(self) -> list[Figures]:

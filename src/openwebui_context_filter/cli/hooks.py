@@ -3,7 +3,7 @@
 import inspect
 from typing import Any
 
-from ..plugin.chat.messages import Message
+from ..plugin.chat.messages import Message, with_text
 
 
 class HostedReply:
@@ -26,8 +26,10 @@ class HostedReply:
         self.base = await self.hook("request", continued(body, []))
         return self.base
 
-    async def later_round(self, loop: list[Message]) -> Message:
-        """Each is built on what the filter made of the first, and all the reply so far."""
+    async def later_round(self, loop: list[Message], asked: str = "") -> Message:
+        """Each is built on what the filter made of the first, and all the reply so far.
+        Once a result can be cited, the host writes the question anew, as `asked`."""
+        self.base = asking(self.base, asked)
         return await self.hook("request", continued(self.base, loop))
 
     async def end(self, messages: list[Message]) -> None:
@@ -38,3 +40,11 @@ class HostedReply:
 
 def continued(body: Message, messages: list[Message]) -> Message:
     return body | {"messages": body["messages"] + messages}
+
+
+def asking(body: Message, text: str) -> Message:
+    """With this text, if there is one, in place of the last message's."""
+    *earlier, last = body["messages"]
+    if not text:
+        return body
+    return body | {"messages": [*earlier, with_text(last, text)]}

@@ -28,4 +28,7 @@ def json_report(replay: Replay, price: Price | None, exact: bool) -> dict[str, A
         "costlier_chats": len(replay.costlier),
         "by_model": list(map(priced, replay.by_model)),
         "by_user": list(map(priced, replay.by_user)),
+        "valves": replay.valves,
+        "summarizer": "estimate" if replay.is_summarizer_estimated else "called",
+        "actual": list(map(asdict, replay.actual)),
     }

@@ -13,14 +13,16 @@ from rich.console import Console
 from rich.progress import Progress
 
 from ..plugin.chat.tokens import VOCABULARY
-from ..plugin.settings.valves import Valves
-from . import doctor, exports, install, tables
-from .common import Problem, printable, with_settings
+from . import doctor, install, tables
+from .common import Problem, printable
+from .database import database_records, database_site, is_database
+from .exports import export_records
 from .figures import Replay
 from .json_report import json_report
 from .price import Price
 from .replay import replay_records
 from .server import Server
+from .site import Site
 
 SAMPLE = Path(__file__).with_name("sample.json")
 VOCABULARY_SECONDS = 5
@@ -53,12 +55,16 @@ def plain_errors(as_json: bool = False) -> Iterator[None]:
         raise typer.Exit(1) from None
 
 
-def replay_file(path: Path, valves: Valves) -> Replay:
+def replay_file(path: Path, settings: list[str]) -> Replay:
     console = Console(stderr=True)
     bar = Progress(console=console, transient=True, disable=not console.is_terminal)
     try:
         with bar, bar.open(path, "rb", description="Replaying") as file:
-            return asyncio.run(replay_records(exports.records(path, file), valves))
+            if is_database(file):
+                records, site = database_records(path), database_site(path)
+            else:
+                records, site = export_records(file), Site()
+            return asyncio.run(replay_records(records, site, site.valves(settings)))
     except OSError as error:
         raise Problem(f"Cannot read {path}: {error.strerror or error}.") from None
 
@@ -83,14 +89,14 @@ def replay_command(
 ) -> None:
     """Show what your chats cost without and with the filter.
 
-    No model is called unless you set both summary_model and summary_base_url.
+    A webui.db is replayed with its own valves. No model is called unless --set gives
+    summary_base_url.
     """
     with plain_errors(as_json):
         price = None if typed_price is None else Price.parse(typed_price)
-        valves = Valves(**with_settings({}, settings or []))
         VOCABULARY.load().join(VOCABULARY_SECONDS)
         exact = VOCABULARY.encoding is not None
-        replay = replay_file(export or SAMPLE, valves)
+        replay = replay_file(export or SAMPLE, settings or [])
     if as_json:
         print(json.dumps(json_report(replay, price, exact)))
     else:

@@ -19,6 +19,8 @@ class ModelReport(Answer):
     ollama: bool
     tool_tokens: int
     settings: dict[str, Any]
+    clock: str = ""
+    uncached: str = ""
 
 
 class Answered(Answer):

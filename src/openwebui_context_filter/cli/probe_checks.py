@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from .check import Check
 from .probe import Answered, Failed, ModelReport, Report
+from .waste import cache_check, clock_check
 
 # Stands for the first of the models that a check is about.
 MODEL = "<model>"
@@ -32,7 +33,7 @@ def probe_checks(report: Report | None) -> Iterator[Check]:
         )
         yield Check("runs", False, detail, fix)
         return
-    for judge in (window_check, tools_check, settings_check):
+    for judge in (window_check, tools_check, settings_check, clock_check, cache_check):
         yield from for_alike_models(report.models, judge)
     yield summarizer_check(report.summarizer)
 

@@ -5,25 +5,27 @@ from collections.abc import Iterable
 from typing import Any
 
 from ..plugin.filter import Filter
-from ..plugin.settings.models import Model
 from ..plugin.settings.valves import Valves
 from ..plugin.settings.windows import window_of
+from .actual import Ledger
 from .bill import Bill
 from .bulk import bulk_of
 from .common import Problem
+from .estimate import EstimatingFilter
 from .exports import Unreadable
 from .figures import ChatFigures, Figures, Remark, Replay
 from .saved import SavedChat, SavedTurn, saved_chat
+from .site import Site
 from .stand_in import FilterLog, PlayedTurn, Player, filter_log
 
 FOLLOW_UP = {"role": "user", "content": "Go on."}
 OTHER_SHAPE = (AttributeError, LookupError, TypeError, ValueError, RecursionError)
 
 
-async def replay_records(records: Iterable[Any], valves: Valves) -> Replay:
-    subject = Filter()
+async def replay_records(records: Iterable[Any], site: Site, valves: Valves) -> Replay:
+    subject = Filter() if valves.summary_base_url else EstimatingFilter()
     subject.valves = valves
-    chats, remarks = [], []
+    chats, remarks, ledger = [], [], Ledger()
     with filter_log() as log:
         for number, record in enumerate(records, 1):
             if isinstance(record, Unreadable):
@@ -31,31 +33,39 @@ async def replay_records(records: Iterable[Any], valves: Valves) -> Replay:
                 continue
             try:
                 chat = saved_chat(record)
-                chats.append(await replay_chat(chat, subject, log))
+                chats.append(await replay_chat(chat, site, subject, log))
             except OTHER_SHAPE:
                 remarks.append(Remark(number, "is not a chat", skipped=True))
             else:
+                ledger.add(chat.replies, chat.model)
                 remarks += [Remark(number, flaw, skipped=False) for flaw in chat.flaws]
     if chats:
-        return Replay(chats, remarks)
+        is_estimate = not valves.summary_base_url
+        return Replay(chats, remarks, ledger.rows, site.source, is_estimate)
     if remarks:
         first = f"record 1 {remarks[0].problem}"
         raise Problem(f"The file is damaged, or not an Open WebUI export: {first}.")
     raise Problem("The file holds no chats.")
 
 
-async def replay_chat(chat: SavedChat, subject: Filter, log: FilterLog) -> ChatFigures:
-    valves, player = subject.valves, Player(chat, subject, log)
+async def replay_chat(
+    chat: SavedChat, site: Site, subject: Filter, log: FilterLog
+) -> ChatFigures:
+    valves, player = subject.valves, Player(chat, site, subject, log)
+
+    def tokens_taken(model: str) -> int:
+        return window_of(site.model(model), valves).tokens
+
     bulk = bulk_of(chat.turns, valves)
     played = [await player.play(turn) for turn in chat.turns]
     bills = defaultdict[str, Bill](Bill)
     for turn in played:
-        bills[turn.model] += bill_of(turn, tokens_taken(turn.model, valves))
+        bills[turn.model] += bill_of(turn, tokens_taken(turn.model))
     if played:  # it shows the size that the chat has reached, and is not billed
         played.append(await player.play(SavedTurn(chat.model, FOLLOW_UP, [])))
     before = [turn.requests[-1].before.message_tokens for turn in played]
     after = [turn.requests[-1].after.message_tokens for turn in played]
-    windows = [tokens_taken(turn.model, valves) for turn in played]
+    windows = [tokens_taken(turn.model) for turn in played]
     figures = Figures(
         title=chat.title,
         turns=len(chat.turns),
@@ -63,17 +73,13 @@ async def replay_chat(chat: SavedChat, subject: Filter, log: FilterLog) -> ChatF
         after=sum(after),
         largest_before=max(before, default=0),
         largest_after=max(after, default=0),
-        window=tokens_taken(chat.model, valves),
+        window=tokens_taken(chat.model),
         overflows_before=sum(tokens > most for tokens, most in zip(before, windows)),
         overflows_after=sum(tokens > most for tokens, most in zip(after, windows)),
         bulk=bulk,
         bill=sum(bills.values(), Bill()),
     )
     return ChatFigures(figures, chat.user_id, chat.user_name, dict(bills))
-
-
-def tokens_taken(model: str, valves: Valves) -> int:
-    return window_of(Model([model]), valves).tokens
 
 
 def bill_of(turn: PlayedTurn, window: int) -> Bill:

@@ -1,15 +1,18 @@
 """A saved chat as the turns that Open WebUI would send for its current branch."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
 
 from ..plugin.chat.messages import TOOL_IMAGES, Message, text_of
-from ..plugin.chat.turns import Reading, parse
+from ..plugin.chat.turns import Reading, Turn, parse
+from ..plugin.host.usage import Usage, usage_of
 from .branches import Branch, current_branch
+from .sources import Sources
 
 ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool")}
+UNSENT = ("model", "sources", "usage")  # what a reply saves about its requests
 IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
 TOOL_IN_DETAILS = re.compile(r'<details type="tool_calls"[^<>]*? name="([^"<>]+)"')
 
@@ -21,6 +24,8 @@ class SavedTurn:
     model: str
     question: Message
     rounds: list[list[Message]]
+    sources: Sources = Sources([], [])
+    usage: Usage | None = None
 
     @property
     def messages(self) -> list[Message]:
@@ -31,10 +36,15 @@ class SavedTurn:
         """Each of these led to one more request."""
         return [round_ for round_ in self.rounds if len(round_) > 1]
 
+    def asked(self, rounds: int) -> str:
+        """The question behind the host's context after so many rounds, if it has any."""
+        context = self.sources.context(rounds)
+        return context and context + text_of(self.question)
+
 
 @dataclass(frozen=True)
 class SavedChat:
-    """`model` is the last that answered."""
+    """`model` is the last that answered. `replies` are those of every branch."""
 
     title: str
     user_id: str
@@ -44,6 +54,7 @@ class SavedChat:
     turns: list[SavedTurn]
     tool_names: list[str]
     flaws: tuple[str, ...]
+    replies: list[Message]
 
 
 def saved_chat(record: Any) -> SavedChat:
@@ -61,17 +72,35 @@ def saved_chat(record: Any) -> SavedChat:
         user_name=str(record.get("user_name") or ""),
         model=model,
         head=parsed.head,
-        turns=[
-            SavedTurn(
-                last_model(turn.messages, model),
-                turn.question,
-                [r.messages for r in turn.rounds],
-            )
-            for turn in parsed.turns
-        ],
+        turns=[saved_turn(turn, model) for turn in parsed.turns],
         tool_names=tool_names(messages),
         flaws=branch.flaws,
+        replies=[
+            m for m in branch.tree or branch.messages if role_of(m) == "assistant"
+        ],
     )
+
+
+def saved_turn(turn: Turn, default_model: str) -> SavedTurn:
+    def unsaved(message: Message) -> Message:
+        is_sent = message.keys().isdisjoint(UNSENT)
+        return (
+            message
+            if is_sent
+            else {k: v for k, v in message.items() if k not in UNSENT}
+        )
+
+    return SavedTurn(
+        last_model(turn.replies, default_model),
+        turn.question,
+        [list(map(unsaved, round_.messages)) for round_ in turn.rounds],
+        Sources.of(turn),
+        next(filter(None, map(usage_of, turn.replies)), None),
+    )
+
+
+def role_of(stored: Message) -> str:
+    return str(stored.get("role")).strip().lower()
 
 
 def branch_of(chat: Message, is_wrapped: bool) -> Branch:
@@ -79,7 +108,7 @@ def branch_of(chat: Message, is_wrapped: bool) -> Branch:
     if history.get("messages"):
         branch = current_branch(history)
         # The host saves a bare stub for a reply that it never began.
-        return Branch([m for m in branch.messages if "role" in m], branch.flaws)
+        return replace(branch, messages=[m for m in branch.messages if "role" in m])
     may_be_empty = history or is_wrapped
     listed = chat.get("messages", []) if may_be_empty else chat["messages"]
     return Branch([message for message in listed if message is not None])
@@ -105,13 +134,13 @@ def illustrated(text: str, images: list[Message]) -> list[Message]:
 
 
 def as_sent(stored: Message) -> list[Message]:
-    stored = stored | {"role": ROLES[stored["role"].strip().lower()]}
+    stored = stored | {"role": ROLES[role_of(stored)]}
     # Where there is an output, the content repeats it.
     if stored["role"] == "assistant" and (
         replies := expanded(stored.get("output") or [])
     ):
-        return [replies[0] | {"model": stored.get("model")}, *replies[1:]]
-    keys = ("role", "content", "tool_calls", "tool_call_id", "model")
+        return [replies[0] | {key: stored.get(key) for key in UNSENT}, *replies[1:]]
+    keys = ("role", "content", "tool_calls", "tool_call_id", *UNSENT)
     message = {key: stored[key] for key in keys if key in stored}
     kinds = (
         f"{f.get('type')} {f.get('content_type')}" for f in stored.get("files") or []

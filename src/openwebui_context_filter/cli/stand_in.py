@@ -10,12 +10,14 @@ from dataclasses import dataclass
 
 import typer
 
-from ..plugin.chat.messages import Message
+from ..plugin.chat.messages import Message, text_of, tool_name
 from ..plugin.filter import Filter
 from .bill import Charge, Provider
 from .common import printable
-from .hooks import HostedReply, continued
+from .hooks import HostedReply, asking, continued
 from .saved import SavedChat, SavedTurn
+from .site import Site
+from .unsaved import tools_of
 
 USAGE = re.compile(r"\| (?:prompt|completion)_tokens=(\d+)")
 BACKGROUND_SECONDS = 300
@@ -71,11 +73,13 @@ class PlayedTurn:
 class Player:
     """Plays one chat's turns, in order."""
 
-    def __init__(self, chat: SavedChat, subject: Filter, log: FilterLog) -> None:
-        self.subject, self.log = subject, log
+    def __init__(
+        self, chat: SavedChat, site: Site, subject: Filter, log: FilterLog
+    ) -> None:
+        self.site, self.subject, self.log = site, subject, log
         self.chat_id = f"temporary:{uuid.uuid4()}"
         self.user = {"id": chat.user_id or "replay", "role": "user"}
-        self.tool_names = chat.tool_names
+        self.tools = tools_of(chat, site)
         self.history = list(chat.head)
         self.unfiltered, self.filtered = Provider(), Provider()
 
@@ -94,15 +98,18 @@ class Player:
         metadata = {
             "chat_id": self.chat_id,
             "message_id": str(uuid.uuid4()),
-            "tools": {name: {} for name in self.tool_names},
+            "tools": {tool_name(tool): {} for tool in self.tools},
+            "sources": turn.sources.documents,
+            "base_user_prompt": text_of(turn.question),
         }
-        given = {"__user__": self.user, "__model__": {"id": turn.model}}
+        given = {"__user__": self.user, "__model__": self.site.entry(turn.model)}
         reply = HostedReply(self.subject, __metadata__=metadata, **given)
-        opening, loop = self.opening(turn), list[Message]()
+        opening, loop = asking(self.opening(turn), turn.asked(0)), list[Message]()
         requests = [self.charged(opening, await reply.first_round(opening))]
-        for round_ in turn.tool_rounds:
-            loop += round_
-            sent = await reply.later_round(loop)
+        for number, round_ in enumerate(turn.tool_rounds, 1):
+            asked = turn.asked(number) if turn.sources.cited[number - 1] else ""
+            opening, loop = asking(opening, asked), loop + round_
+            sent = await reply.later_round(loop, asked)
             requests.append(self.charged(continued(opening, loop), sent))
         await reply.end(self.history + turn.messages)
         return requests
@@ -111,8 +118,6 @@ class Player:
         return Request(self.unfiltered.charge(plain), self.filtered.charge(sent))
 
     def opening(self, turn: SavedTurn) -> Message:
-        """An export holds no tool specs, so the tools that the chat used have names only."""
-        tools = [{"type": "function", "function": {"name": n}} for n in self.tool_names]
         messages = [*self.history, turn.question]
         body = {"model": turn.model, "stream": True, "messages": messages}
-        return body | {"tools": tools} if tools else body
+        return body | {"tools": self.tools} if self.tools else body

@@ -9,6 +9,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from ..plugin.report import counted, short
+from .actual import Actual
 from .bill import Bill
 from .common import printable
 from .figures import Figures, Group, Remark, Replay
@@ -18,6 +19,12 @@ Row = list[Text | str]
 MILLION = 1_000_000
 WIDTH_OF_FIGURES = 60
 MOST_COSTLIER, MOST_REMARKS = 5, 10
+DEFAULTS = "Valves that --set does not give are the defaults, with a summarizer."
+VALVES = {
+    "default": DEFAULTS,
+    "stored": "Valves that --set does not give are those stored in the database.",
+    "unreadable": f"The stored valves are encrypted or damaged. {DEFAULTS}",
+}
 
 
 @dataclass(frozen=True)
@@ -35,10 +42,11 @@ class Page:
             self.groups("By model", replay.by_model),
             self.groups("By user", replay.by_user),
             bulk_table(replay.total.bulk),
-            Text(self.verdict(replay.total.bill)),
+            Text(self.verdict(replay)),
             Text("\n".join(self.losses(replay))),
             Text(overflows(replay.total)),
-            Text(self.small_print(), "dim"),
+            Text(f"{VALVES[replay.valves]} {self.small_print()}", "dim"),
+            *self.actual(replay.actual),
         ]
         for block in blocks:
             self.console.print()
@@ -88,7 +96,35 @@ class Page:
     def amount(self, tokens: int) -> str:
         return self.price.written(tokens) if self.price else f"{short(tokens)} tokens"
 
-    def verdict(self, bill: Bill) -> str:
+    def actual(self, rows: list[Actual]) -> Iterator[Table | Text]:
+        replies = sum(row.replies for row in rows)
+        without = sum(row.replies_without_usage for row in rows)
+        if without < replies:
+            headers = ("Month", "Replies", "No usage", "Input", "Cached")
+            table = new_table("As providers reported", *map(number, headers))
+            newest = sorted(rows, key=lambda row: row.month, reverse=True)[: self.top]
+            shown = [self.actual_row(row) for row in rows if row in newest]
+            self.fill(table, shown, len(rows))
+            yield table
+        if without:
+            yield Text(
+                f"Replies with no usage from the provider: {without} of {replies}. To have "
+                "it saved, switch on Usage in the model's Capabilities."
+            )
+
+    def actual_row(self, row: Actual) -> Row:
+        has_usage = row.replies_without_usage < row.replies
+        return [
+            self.label(row.model or "(unknown)"),
+            row.month or "(unknown)",
+            str(row.replies),
+            str(row.replies_without_usage),
+            short(row.input_tokens) if has_usage else "-",
+            "-" if row.cached_share is None else f"{row.cached_share:.0%}",
+        ]
+
+    def verdict(self, replay: Replay) -> str:
+        bill = replay.total.bill
         text = (
             f"The bill for {counted(bill.requests, 'request')} is "
             f"{self.amount(bill.before)} without the filter and "
@@ -97,9 +133,13 @@ class Page:
         if self.price:
             text += f", at {self.price.written(MILLION)} a million tokens"
         if not bill.summary_calls:
-            return f"{text}. No summarizer was called, so none is billed."
+            return f"{text}. It holds no summary."
         calls = counted(bill.summary_calls, "summarizer call")
-        return f"{text}. That includes {self.amount(bill.summarizer)} for {calls}."
+        text += f". That includes {self.amount(bill.summarizer)} for {calls}"
+        is_estimate = replay.is_summarizer_estimated
+        return (
+            f"{text}, an estimate: no model was called." if is_estimate else f"{text}."
+        )
 
     def losses(self, replay: Replay) -> Iterator[str]:
         costlier = replay.costlier
@@ -125,7 +165,7 @@ class Page:
         return (
             "Without and With are the input tokens of every round of every turn, with an "
             "unchanged prefix at a tenth. Look-ups that a model would make for what was "
-            "removed are not billed, so the real saving is smaller. Largest is the "
+            "removed are not billed, nor are memories, which no chat saves. Largest is the "
             f"largest filtered request against the window. Tokens are {counting}."
         )
 

@@ -3,12 +3,14 @@
 import asyncio
 import contextlib
 import json
+import re
 import time
 
 from ..chat.messages import Message
 from ..chat.tokens import CL100K
 from ..host.caller import Caller
 from ..host.catalog import builtin_tool_specs, model_named
+from ..host.connections import connection_of
 from ..host.routing import route_for
 from ..report import Fallback
 from ..routes.route import GatewayQuirks
@@ -20,6 +22,7 @@ from .setup import problems_of, valves_of, window_for
 from .worker import Worker
 
 PROBE_KEY = "context_filter_probe"
+CLOCK = re.compile(r"\{\{CURRENT_(?:DATE)?TIME\}\}")
 PROBE_CHAT = (
     "<past_user>Please move Friday's backup to 02:00.</past_user>\n"
     "<past_reply>Done: job 41 now runs on Fridays at 02:00.</past_reply>\n"
@@ -55,6 +58,14 @@ async def tool_tokens(caller: Caller, model: Model) -> int:
     return 0
 
 
+async def why_uncached(caller: Caller, model: Model) -> str:
+    if model.is_claude and model.address:
+        connection = await connection_of(caller, model)
+        if connection.config.get("api_type") == "responses":
+            return "responses"
+    return "anthropic" if model.domain == "anthropic.com" else ""
+
+
 async def model_report(
     caller: Caller, site: Valves, model: Model, worker: Worker
 ) -> Message:
@@ -66,6 +77,8 @@ async def model_report(
         "ollama": model.is_on_ollama,
         "tool_tokens": await tool_tokens(caller, model),
         "settings": own,
+        "clock": "".join(CLOCK.findall(str(model.params.get("system")))[:1]),
+        "uncached": await why_uncached(caller, model),
     }
 
 
