@@ -198,11 +198,19 @@ def test_a_shown_summary_is_plain_text_on_each_branch_and_on_a_phone(
     read_summary("summary-on-a-phone")
 
 
-def shown_status(page, chat):
-    """The newest reply's status line, which the page must show after a reload."""
+def shown_status(page, chat, known):
+    """Of the first reply that is not among the `known` messages. The page must show it
+    after a reload."""
+
+    def ended():
+        new = {key: m for key, m in chat.saved().items() if key not in known}
+        replies = (key for key, m in new.items() if m.get("role") == "assistant")
+        return next(
+            (k for k in replies if new[k].get("done") or new[k].get("error")), None
+        )
+
+    chat.tip = until(ended)
     chat.host.settle()
-    saved = chat.host.get(f"/api/v1/chats/{chat.id}")
-    chat.tip = saved["chat"]["history"]["currentId"]
     page.reload()
     (message := page.locator(f"#message-{chat.tip}")).wait_for()
     for line in chat.statuses()[-1:]:
@@ -212,13 +220,12 @@ def shown_status(page, chat):
 
 def ask(page, chat, text):
     """A command is typed key by key, so that the host's own slash menu sees it."""
-    asked, field = len(chat.saved()), page.locator("#chat-input")
+    known, field = chat.saved(), page.locator("#chat-input")
     page.goto(f"/c/{chat.id}")
     page.locator(f"#message-{chat.tip}").wait_for()
     field.press_sequentially(text, delay=50) if text[0] == "/" else field.fill(text)
     page.keyboard.press("Enter")
-    until(lambda: len(chat.saved()) > asked)
-    return shown_status(page, chat)
+    return shown_status(page, chat, known)
 
 
 def chat_with(host, model, history):
@@ -309,20 +316,24 @@ def users_chat(host, gateway, page):
     page.context.clear_cookies()
     page.evaluate("localStorage.clear()")
     sign_in(page, plain.account)
-    return chat_with(plain, model, talk(3, 300))
+    return chat_with(plain, model, talk(3, 600))
 
 
 @pytest.mark.on(*ALL)
 @pytest.mark.usefixtures("picture")
 def test_a_user_pins_compacts_and_clears(users_chat, page, gateway):
     page.set_viewport_size(TALL)
-    assert ask(page, users_chat, "/pin") == "The last exchange is pinned"
+    # Before 0.12, the slash menu takes Enter until a space has closed it.
+    end = "" if users_chat.host.version == NEWEST else " "
+    assert ask(page, users_chat, f"/pin{end}") == "The last exchange is pinned"
     # From 0.11 the page keeps a bare "/compact" for the host's own compaction.
-    for command in ("/Compact", "/compact the dates"):
+    for command in (f"/Compact{end}", "/compact the dates"):
         line = ask(page, users_chat, command)
         assert line.startswith("Earlier messages are now summarized")
         assert answers(gateway.chats[-1].messages) == [2]
-    assert ask(page, users_chat, "/clear").startswith("Earlier messages are cleared")
+    assert ask(page, users_chat, f"/clear{end}").startswith(
+        "Earlier messages are cleared"
+    )
     assert ask(page, users_chat, "Hello?") == ""
     assert "MARK" not in gateway.chats[-1].text
 
@@ -353,12 +364,14 @@ def test_the_gauge_and_a_command_follow_the_branch(
     fork = users_chat.tip
     assert "cleared" in ask(page, users_chat, "/clear")
 
+    known = users_chat.saved()
     page.locator(f"#message-{users_chat.reply()['parentId']}").hover()
     page.locator(".edit-user-message-button").last.click()
-    page.locator("textarea").last.fill("Never mind.")
+    page.locator("[id^=message-edit]").fill("Never mind.")
     page.get_by_role("button", name="Send").first.click()
-    until(lambda: "Never mind." in gateway.chats[-1].text)
-    assert re.match(r"[\d.]+k of 128k tokens · \d+%", shown_status(page, users_chat))
+    assert re.match(
+        r"[\d.]+k of 128k tokens · \d+%", shown_status(page, users_chat, known)
+    )
     assert users_chat.saved()[users_chat.reply()["parentId"]]["parentId"] == fork
     assert answers(gateway.chats[-1].messages) == [0, 1, 2]
     page.get_by_label("Previous message").first.click()
