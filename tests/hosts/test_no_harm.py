@@ -48,13 +48,15 @@ def test_a_crowded_window_keeps_the_last_exchange_and_the_new_result(
         assert not request.refusal
     assert talk(3, 60)[-1] in gateway.chats[1].messages
     assert reply("Done.") in request.messages
-    assert not gateway.summaries
+    # Tool specs rank above older replies.
+    assert not gateway.summaries or crowding == "the host's tools"
 
 
 @pytest.mark.on(NEWEST)
 def test_a_result_that_stop_left_unanswered_is_sent_with_the_next_message(
     host, gateway
 ):
+    host.set_valves(keep_tool_tokens=0)
     chat = Chat(host, history=talk(2))
     read_once(host, LONG_RESULT)
     with Pause(reply()) as pause:
