@@ -1,6 +1,6 @@
 """
 title: Context Filter
-description: Keeps long, tool-heavy chats inside the model's window and cheap to run.
+description: Makes chats cheaper, and keeps long ones inside the model's window.
 version: 3.0.0
 license: MIT
 required_open_webui_version: 0.9.1
@@ -856,11 +856,7 @@ class Call:
         for key, value in self.inputs:
             if is_named(key, SUBJECT_KEY):
                 return value
-        return (
-            self.targets[0]
-            if self.targets
-            else self.inputs[0][1] if self.inputs else ""
-        )
+        return next(iter(self.targets or [value for _, value in self.inputs]), "")
 
     @cached_property
     def values(self) -> list[str]:
@@ -891,9 +887,8 @@ class Call:
         """The names of the pages or files that the host lets a reply cite from it."""
         if self.name == "fetch_url":
             has_error = isinstance(self.returned, dict) and "error" in self.returned
-            return (
-                [str(dig(self.parsed, "url"))] if self.result and not has_error else []
-            )
+            is_fetched = self.result and not has_error
+            return [str(dig(self.parsed, "url"))] if is_fetched else []
         key = CITED_FIELDS.get(self.name)
         items = self.returned if isinstance(self.returned, list) else [self.returned]
         return [str(name) for item in items if key and (name := dig(item, key))]
@@ -1140,9 +1135,8 @@ class Scanner:
         if kind == "reasoning":
             return Block(text, start, end)
         if pipe:
-            sides = (
-                (None, inside) if pipe["result"] or pipe["outcome"] else (inside, None)
-            )
+            is_result = pipe["result"] or pipe["outcome"]
+            sides = (None, inside) if is_result else (inside, None)
             return Block(
                 text, start, end, pipe["name"] or pipe["tool"] or "tool", *sides
             )
@@ -1568,9 +1562,7 @@ class Turn:
         found = []
         for round_ in self.rounds:
             text = text_of(round_.opener)
-            prose, blocks = (
-                scrub(text, self.reading.status_lines) if text else (text, [])
-            )
+            prose, blocks = scrub(text, self.reading.status_lines)
             if prose is not text:
                 round_ = replace(round_, opener=with_text(round_.opener, prose))
             found.append((round_, blocks))
@@ -2666,9 +2658,7 @@ class Selection:
     rounds: list[Round]
     # Only Fit changes the rest.
     longest_last: int = UNLIMITED  # of the last question, and of its reply
-    longest_message: int = (
-        UNLIMITED  # of each earlier question, and of all their images
-    )
+    longest_message: int = UNLIMITED  # of each earlier question, and of their images
     longest_reply: int = UNLIMITED
     has_notes: bool = True
     summary_wanted: int = 0  # how many turns one should cover, since they had to go
@@ -2794,9 +2784,8 @@ def pin_candidates(
     for call, round_ in reversed(found + current):
         is_wanted = is_pinned(call.name) or (call.users_answer and round_ in running)
         if is_wanted and call.name != RECALL_TOOL and not call.outcome:
-            key = (
-                TASK_TOOLS if call.name in TASK_TOOLS else (call.name, str(call.parsed))
-            )
+            is_task = call.name in TASK_TOOLS
+            key = TASK_TOOLS if is_task else (call.name, str(call.parsed))
             if call.is_replayable or not call.sent:
                 newest.setdefault(key, (call, round_))
     return [pin for pin in newest.values() if pin[1] not in running[-1:]]
@@ -3060,9 +3049,8 @@ def carried_names(
 # ---- render.listing: Removed calls as one line: which tools ran on what, how that
 # went, and what came back.
 SUBJECT_CHARACTERS = 60
-LAST_CALLS = (
-    4  # are always named; an earlier one only if it failed or brings a new name
-)
+# The last are always named; an earlier one only if it failed or brings a new name.
+LAST_CALLS = 4
 
 
 def short_subject(call: Call, others: list[Call]) -> str:
@@ -3386,9 +3374,7 @@ def excerpt_of(source: Source, chosen: Selection) -> Source:
     pieces, position, ref = [], 0, f" ref={ref_of(source.body)}"
     for start, end in [*sorted(spans), (len(source.body),) * 2]:
         if start > position:
-            where = (
-                f"{ref} offset={position}" if chosen.settings.has_recall_tool else ""
-            )
+            where = f"{ref} offset={position}" * chosen.settings.has_recall_tool
             pieces.append(f"\n[…{where}]\n")
             ref = ""
         pieces.append(source.body[max(start, position) : end])
@@ -3579,9 +3565,8 @@ def render(chosen: Selection) -> View:
     places, head = arranged(chosen, system_text(chosen)), chosen.chat.head
     if head and head[0]["role"] != "user":
         head = [with_text(head[0], places.system), *head[1:]]
-    front = (
-        [{"role": "user", "content": places.front}, UNDERSTOOD] if places.front else []
-    )
+    documents = {"role": "user", "content": places.front}
+    front = [documents, UNDERSTOOD] if places.front else []
     return View(
         chosen,
         [m for m in head if not is_empty(m)],
@@ -3888,9 +3873,8 @@ def shrink_documents(chosen: Selection, grant: int) -> Selection:
         if any(a <= start and end <= b for a, b in own[:1]):
             continue
         frame = 0 if source in spans else ruler.count(source.opening) + 4 * GAP_TOKENS
-        if (
-            grant := grant - ruler.count(source.body[start:end]) - GAP_TOKENS - frame
-        ) < 0:
+        grant -= ruler.count(source.body[start:end]) + GAP_TOKENS + frame
+        if grant < 0:
             break
         spans[source] = [*own, (start, end)]
     return replace(chosen, passages=spans)
@@ -3925,9 +3909,8 @@ def openings(
     sizes = [ruler.count(source.text, tokens) + 5 * GAP_TOKENS for source in sources]
     share = fair_cap(sizes, tokens)
     for source, size in zip(sources, sizes) if share > 3 * GAP_TOKENS else ():
-        table, start = table_of(source), ruler.start_of(
-            source.body[:PASSAGE_CHARACTERS], share - 7 * GAP_TOKENS
-        )
+        table = table_of(source)
+        start = ruler.start_of(source.body[:PASSAGE_CHARACTERS], share - 7 * GAP_TOKENS)
         end = table.header_end if table else len(start)
         yield source, (0, len(source.body) if size <= share else end)
 
@@ -4152,11 +4135,9 @@ def fit(chosen: Selection) -> Selection:
             if c is not DOCUMENTS or window.cuts_documents
         }
         least = {claim: tokens for claim, tokens in least.items() if claim not in row}
-        left = (
-            0
-            if chosen.is_cut and TRAFFIC in row
-            else max(0, free - sum(least.values()))
-        )
+        left = max(0, free - sum(least.values()))
+        if chosen.is_cut and TRAFFIC in row:
+            left = 0
         for claim, grant in grants_for(wants, left, room, chosen).items():
             if grant < wants[claim]:
                 chosen = replace(claim.shrink(chosen, grant), is_cut=True)
@@ -5618,9 +5599,8 @@ async def listed(caller: Caller, model_id: str) -> Message:
             models = getattr(caller.request.app.state, name, {})
             for key in (model_id, f"{model_id}:latest"):
                 entry = models.get(key)  # spares reading all the keys
-                if entry := entry or models.get(
-                    match_ignoring_case(key, models.keys())
-                ):
+                entry = entry or models.get(match_ignoring_case(key, models.keys()))
+                if entry:
                     return dict(entry)
         return {}
 
@@ -5629,12 +5609,8 @@ async def listed(caller: Caller, model_id: str) -> Message:
 
 async def listed_names(caller: Caller) -> set[str]:
     """Every name that a pattern can match a model by."""
-    state, paths = caller.request.app.state, (
-        "id",
-        "name",
-        "openai.id",
-        "info.base_model_id",
-    )
+    state = caller.request.app.state
+    paths = ("id", "name", "openai.id", "info.base_model_id")
     entries = await asyncio.to_thread(lambda: list(state.MODELS.values()))
     return {
         str(name) for entry in entries for path in paths if (name := dig(entry, path))
@@ -5875,9 +5851,8 @@ def gateway_route(caller: Caller, valves: Valves, name: str) -> Route:
 
 
 async def connection_route(caller: Caller, model: Model, window: Window) -> Route:
-    connection, params = await connection_of(caller, model), await params_of(
-        caller, model
-    )
+    connection = await connection_of(caller, model)
+    params = await params_of(caller, model)
     url, name, query = connection.url, connection.model, ""
     route = OllamaRoute if model.is_ollama else ChatRoute
     if connection.is_azure and not re.search("/openai/v1(/|$)", url):
@@ -5975,10 +5950,8 @@ def usage_of(reply: Message) -> Usage | None:
     if cached is None and (cached := told("cache_read_input_tokens")) is not None:
         apart = cached + (told("cache_creation_input_tokens") or 0)  # Anthropic's way
         last, total = last + apart, total + apart
-    if (
-        cached is None
-        and (hits := told("cache_n", "prompt_cache_hit_tokens")) is not None
-    ):
+    hits = told("cache_n", "prompt_cache_hit_tokens")  # of the last request only
+    if cached is None and hits is not None:
         cached = hits * total // max(1, last)
     return Usage(last, total, cached) if last else None
 
@@ -6597,9 +6570,8 @@ class Summarizer:
                     return text, len(piece)
                 most = await asyncio.to_thread(CL100K.count, piece) * 4 // 5
             except Overflow as overflow:
-                stated = (
-                    0 if is_quoted(overflow.limit, [question.user]) else overflow.limit
-                )
+                is_chats = is_quoted(overflow.limit, [question.user])
+                stated = 0 if is_chats else overflow.limit
                 self.shrink(stated, tokens + question.cap)
             except Fallback as failure:
                 if failure.reason == "timeout" or failure.status in TIMED_OUT:
@@ -7324,11 +7296,8 @@ def proved_window(error: str, sent: list[Message], settings: Settings) -> Window
     # The window was right, so this chat's text costs more than it was counted at.
     counted = size * model.margin + model.reply_cap
     scaled = int(excess.limit * counted / excess.requested) if excess.requested else 0
-    return (
-        Window(scaled, GUESSED)
-        if is_seen and LEAST_LIMIT <= scaled < window.tokens
-        else None
-    )
+    is_lower = is_seen and LEAST_LIMIT <= scaled < window.tokens
+    return Window(scaled, GUESSED) if is_lower else None
 
 
 def lesson_of(
@@ -7547,9 +7516,8 @@ async def settings_for(
 
 
 def reading_for(settings: Settings, caller: Caller) -> Reading:
-    valves, hints = settings.valves, caller.hints(
-        settings.later_system, settings.is_final
-    )
+    valves = settings.valves
+    hints = caller.hints(settings.later_system, settings.is_final)
     obeys = bool(caller.chat_id) and valves.mode in ("full", "fit")
     reading = Reading(valves.status_pattern, hints, obeys=obeys)
     pack = partial(packed, has_recall=settings.has_recall_tool)
@@ -7603,12 +7571,8 @@ def log_request(view: View, trigger: str, before: int, after: int) -> None:
         summarized=chosen.summary.turns,
         reason=trigger or "none",
     )
-    count = (
-        valves.compress_trigger_turns
-        if valves.summary_model
-        else valves.max_recent_turns
-    )
-    if turns - chosen.start > count and not trigger:
+    name = "compress_trigger_turns" if valves.summary_model else "max_recent_turns"
+    if turns - chosen.start > getattr(valves, name) and not trigger:
         log("cache_skip", reason="too_small", detail=REASONS["too_small"])
     log(
         "tool_strip",
@@ -7784,10 +7748,8 @@ class Status:
             self.latest = lesson_line(lesson, self.caller.is_admin)
         elif self.is_waiting:
             self.latest = "Stopped while summarizing earlier turns"
-        if (line := " · ".join(filter(None, (gauge, self.latest)))) not in (
-            "",
-            self.shown,
-        ):
+        line = " · ".join(filter(None, (gauge, self.latest)))
+        if line and line != self.shown:
             await self.say(line)
 
 
@@ -7822,11 +7784,9 @@ def undone(came: Message, sent: Message, first: Message) -> Message:
     text, ours, original = map(text_of, (came, sent, first))
     if came == sent or not isinstance(came.get("content"), str):
         return first
-    return (
-        came
-        if original in text
-        else came | {"content": text.replace(ours, original, 1)}
-    )
+    if original in text:
+        return came
+    return came | {"content": text.replace(ours, original, 1)}
 
 
 def restored(came: Parts, sent: Parts, first: Parts, reading: Reading) -> Chat:
@@ -7844,11 +7804,8 @@ def restored(came: Parts, sent: Parts, first: Parts, reading: Reading) -> Chat:
         messages = [*came.system, *first.before, first.middle[0], *loop]
         context = frame._replace(sources=documents + citations)
         return replace(read(messages, tools, reading), context=context)
-    system = (
-        first.system
-        if first.system[:1] != sent.system[:1] and not came.system
-        else came.system
-    )
+    was_emptied = first.system[:1] != sent.system[:1] and not came.system
+    system = first.system if was_emptied else came.system
     if came.system and first.system:
         system = [
             undone(came.system[0], (sent.system or [{}])[0], first.system[0]),
@@ -7902,10 +7859,8 @@ class Progress:
             is_changed = bool(
                 summary.turns or view.chosen.is_cut or view.chosen.cut_calls
             )
-        rewritten, ends = (
-            self.rewritten or (is_changed and bool(view.chosen.rounds)),
-            self.ends,
-        )
+        rewritten = self.rewritten or (is_changed and bool(view.chosen.rounds))
+        ends = self.ends
         if calls := flat(round_.calls for round_ in self.chat.turns[-1].rounds):
             ends |= {(len(calls), (calls[-1].sent or {}).get("id"))}
         return replace(self, ends=ends, summary=summary, view=view, rewritten=rewritten)
@@ -8196,9 +8151,8 @@ class Replies:
         if reply and reply.settings.is_final == final:
             await reply.take_in(body)
         else:
-            earlier, reply = reply, await Reply.begin(
-                body, caller, site, self.worker, final
-            )
+            earlier = reply
+            reply = await Reply.begin(body, caller, site, self.worker, final)
             if earlier:  # a script has called `inlet` too, and passes on its result
                 reply.status, reply.session = earlier.status, earlier.session
                 reply.progress = earlier.progress

@@ -38,7 +38,7 @@ MODULES = """
     reply.access reply.reply reply.replies reply.probe
     filter
 """
-DESCRIPTION = "Keeps long, tool-heavy chats inside the model's window and cheap to run."
+DESCRIPTION = "Makes chats cheaper, and keeps long ones inside the model's window."
 HEADER = f'''"""
 title: Context Filter
 description: {DESCRIPTION}

@@ -76,10 +76,8 @@ def function_checks(function: Function, ids: list[str]) -> Iterator[Check]:
     yield either(
         "current", is_current(function.model_dump()), __version__, differs, INSTALL
     )
-    inactive, switch = (
-        "the function is inactive",
-        "Switch it on in Admin Panel > Functions.",
-    )
+    inactive = "the function is inactive"
+    switch = "Switch it on in Admin Panel > Functions."
     yield either("active", function.is_active, "switched on", inactive, switch)
     where = "every model" if function.is_global else ", ".join(ids)
     yield either("attached", ids, where, "to no model", INSTALL)

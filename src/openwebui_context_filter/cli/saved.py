@@ -82,18 +82,13 @@ def saved_chat(record: Any) -> SavedChat:
 
 
 def saved_turn(turn: Turn, default_model: str) -> SavedTurn:
-    def unsaved(message: Message) -> Message:
-        is_sent = message.keys().isdisjoint(UNSENT)
-        return (
-            message
-            if is_sent
-            else {k: v for k, v in message.items() if k not in UNSENT}
-        )
+    def sent(message: Message) -> Message:
+        return {key: value for key, value in message.items() if key not in UNSENT}
 
     return SavedTurn(
         last_model(turn.replies, default_model),
         turn.question,
-        [list(map(unsaved, round_.messages)) for round_ in turn.rounds],
+        [list(map(sent, round_.messages)) for round_ in turn.rounds],
         Sources.of(turn),
         next(filter(None, map(usage_of, turn.replies)), None),
     )
@@ -135,10 +130,10 @@ def illustrated(text: str, images: list[Message]) -> list[Message]:
 
 def as_sent(stored: Message) -> list[Message]:
     stored = stored | {"role": ROLES[role_of(stored)]}
+    is_reply = stored["role"] == "assistant"
     # Where there is an output, the content repeats it.
-    if stored["role"] == "assistant" and (
-        replies := expanded(stored.get("output") or [])
-    ):
+    replies = expanded(stored.get("output") or []) if is_reply else []
+    if replies:
         return [replies[0] | {key: stored.get(key) for key in UNSENT}, *replies[1:]]
     keys = ("role", "content", "tool_calls", "tool_call_id", *UNSENT)
     message = {key: stored[key] for key in keys if key in stored}

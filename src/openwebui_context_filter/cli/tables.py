@@ -137,9 +137,7 @@ class Page:
         calls = counted(bill.summary_calls, "summarizer call")
         text += f". That includes {self.amount(bill.summarizer)} for {calls}"
         is_estimate = replay.is_summarizer_estimated
-        return (
-            f"{text}, an estimate: no model was called." if is_estimate else f"{text}."
-        )
+        return text + ", an estimate: no model was called" * is_estimate + "."
 
     def losses(self, replay: Replay) -> Iterator[str]:
         costlier = replay.costlier

@@ -180,9 +180,8 @@ class Scanner:
         if kind == "reasoning":
             return Block(text, start, end)
         if pipe:
-            sides = (
-                (None, inside) if pipe["result"] or pipe["outcome"] else (inside, None)
-            )
+            is_result = pipe["result"] or pipe["outcome"]
+            sides = (None, inside) if is_result else (inside, None)
             return Block(
                 text, start, end, pipe["name"] or pipe["tool"] or "tool", *sides
             )

@@ -114,11 +114,7 @@ class Call:
         for key, value in self.inputs:
             if is_named(key, SUBJECT_KEY):
                 return value
-        return (
-            self.targets[0]
-            if self.targets
-            else self.inputs[0][1] if self.inputs else ""
-        )
+        return next(iter(self.targets or [value for _, value in self.inputs]), "")
 
     @cached_property
     def values(self) -> list[str]:
@@ -149,9 +145,8 @@ class Call:
         """The names of the pages or files that the host lets a reply cite from it."""
         if self.name == "fetch_url":
             has_error = isinstance(self.returned, dict) and "error" in self.returned
-            return (
-                [str(dig(self.parsed, "url"))] if self.result and not has_error else []
-            )
+            is_fetched = self.result and not has_error
+            return [str(dig(self.parsed, "url"))] if is_fetched else []
         key = CITED_FIELDS.get(self.name)
         items = self.returned if isinstance(self.returned, list) else [self.returned]
         return [str(name) for item in items if key and (name := dig(item, key))]

@@ -93,9 +93,7 @@ class Turn:
         found = []
         for round_ in self.rounds:
             text = text_of(round_.opener)
-            prose, blocks = (
-                scrub(text, self.reading.status_lines) if text else (text, [])
-            )
+            prose, blocks = scrub(text, self.reading.status_lines)
             if prose is not text:
                 round_ = replace(round_, opener=with_text(round_.opener, prose))
             found.append((round_, blocks))

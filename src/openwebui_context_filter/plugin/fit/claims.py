@@ -123,11 +123,9 @@ def fit(chosen: Selection) -> Selection:
             if c is not DOCUMENTS or window.cuts_documents
         }
         least = {claim: tokens for claim, tokens in least.items() if claim not in row}
-        left = (
-            0
-            if chosen.is_cut and TRAFFIC in row
-            else max(0, free - sum(least.values()))
-        )
+        left = max(0, free - sum(least.values()))
+        if chosen.is_cut and TRAFFIC in row:
+            left = 0
         for claim, grant in grants_for(wants, left, room, chosen).items():
             if grant < wants[claim]:
                 chosen = replace(claim.shrink(chosen, grant), is_cut=True)

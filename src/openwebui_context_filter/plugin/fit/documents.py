@@ -30,9 +30,8 @@ def shrink_documents(chosen: Selection, grant: int) -> Selection:
         if any(a <= start and end <= b for a, b in own[:1]):
             continue
         frame = 0 if source in spans else ruler.count(source.opening) + 4 * GAP_TOKENS
-        if (
-            grant := grant - ruler.count(source.body[start:end]) - GAP_TOKENS - frame
-        ) < 0:
+        grant -= ruler.count(source.body[start:end]) + GAP_TOKENS + frame
+        if grant < 0:
             break
         spans[source] = [*own, (start, end)]
     return replace(chosen, passages=spans)
@@ -67,9 +66,8 @@ def openings(
     sizes = [ruler.count(source.text, tokens) + 5 * GAP_TOKENS for source in sources]
     share = fair_cap(sizes, tokens)
     for source, size in zip(sources, sizes) if share > 3 * GAP_TOKENS else ():
-        table, start = table_of(source), ruler.start_of(
-            source.body[:PASSAGE_CHARACTERS], share - 7 * GAP_TOKENS
-        )
+        table = table_of(source)
+        start = ruler.start_of(source.body[:PASSAGE_CHARACTERS], share - 7 * GAP_TOKENS)
         end = table.header_end if table else len(start)
         yield source, (0, len(source.body) if size <= share else end)
 

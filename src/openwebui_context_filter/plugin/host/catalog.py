@@ -22,9 +22,8 @@ async def listed(caller: Caller, model_id: str) -> Message:
             models = getattr(caller.request.app.state, name, {})
             for key in (model_id, f"{model_id}:latest"):
                 entry = models.get(key)  # spares reading all the keys
-                if entry := entry or models.get(
-                    match_ignoring_case(key, models.keys())
-                ):
+                entry = entry or models.get(match_ignoring_case(key, models.keys()))
+                if entry:
                     return dict(entry)
         return {}
 
@@ -33,12 +32,8 @@ async def listed(caller: Caller, model_id: str) -> Message:
 
 async def listed_names(caller: Caller) -> set[str]:
     """Every name that a pattern can match a model by."""
-    state, paths = caller.request.app.state, (
-        "id",
-        "name",
-        "openai.id",
-        "info.base_model_id",
-    )
+    state = caller.request.app.state
+    paths = ("id", "name", "openai.id", "info.base_model_id")
     entries = await asyncio.to_thread(lambda: list(state.MODELS.values()))
     return {
         str(name) for entry in entries for path in paths if (name := dig(entry, path))

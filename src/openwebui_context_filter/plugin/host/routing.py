@@ -80,9 +80,8 @@ def gateway_route(caller: Caller, valves: Valves, name: str) -> Route:
 
 
 async def connection_route(caller: Caller, model: Model, window: Window) -> Route:
-    connection, params = await connection_of(caller, model), await params_of(
-        caller, model
-    )
+    connection = await connection_of(caller, model)
+    params = await params_of(caller, model)
     url, name, query = connection.url, connection.model, ""
     route = OllamaRoute if model.is_ollama else ChatRoute
     if connection.is_azure and not re.search("/openai/v1(/|$)", url):

@@ -26,9 +26,7 @@ def usage_of(reply: Message) -> Usage | None:
     if cached is None and (cached := told("cache_read_input_tokens")) is not None:
         apart = cached + (told("cache_creation_input_tokens") or 0)  # Anthropic's way
         last, total = last + apart, total + apart
-    if (
-        cached is None
-        and (hits := told("cache_n", "prompt_cache_hit_tokens")) is not None
-    ):
+    hits = told("cache_n", "prompt_cache_hit_tokens")  # of the last request only
+    if cached is None and hits is not None:
         cached = hits * total // max(1, last)
     return Usage(last, total, cached) if last else None

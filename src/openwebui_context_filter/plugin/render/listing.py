@@ -9,9 +9,8 @@ from .names import LONGEST_NAME, MOST_TARGETS, NAMED_CALLS, Names
 from .text import quoted, record
 
 SUBJECT_CHARACTERS = 60
-LAST_CALLS = (
-    4  # are always named; an earlier one only if it failed or brings a new name
-)
+# The last are always named; an earlier one only if it failed or brings a new name.
+LAST_CALLS = 4
 
 
 def short_subject(call: Call, others: list[Call]) -> str:

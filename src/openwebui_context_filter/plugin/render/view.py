@@ -56,9 +56,8 @@ def render(chosen: Selection) -> View:
     places, head = arranged(chosen, system_text(chosen)), chosen.chat.head
     if head and head[0]["role"] != "user":
         head = [with_text(head[0], places.system), *head[1:]]
-    front = (
-        [{"role": "user", "content": places.front}, UNDERSTOOD] if places.front else []
-    )
+    documents = {"role": "user", "content": places.front}
+    front = [documents, UNDERSTOOD] if places.front else []
     return View(
         chosen,
         [m for m in head if not is_empty(m)],

@@ -62,11 +62,8 @@ def proved_window(error: str, sent: list[Message], settings: Settings) -> Window
     # The window was right, so this chat's text costs more than it was counted at.
     counted = size * model.margin + model.reply_cap
     scaled = int(excess.limit * counted / excess.requested) if excess.requested else 0
-    return (
-        Window(scaled, GUESSED)
-        if is_seen and LEAST_LIMIT <= scaled < window.tokens
-        else None
-    )
+    is_lower = is_seen and LEAST_LIMIT <= scaled < window.tokens
+    return Window(scaled, GUESSED) if is_lower else None
 
 
 def lesson_of(

@@ -40,11 +40,9 @@ def undone(came: Message, sent: Message, first: Message) -> Message:
     text, ours, original = map(text_of, (came, sent, first))
     if came == sent or not isinstance(came.get("content"), str):
         return first
-    return (
-        came
-        if original in text
-        else came | {"content": text.replace(ours, original, 1)}
-    )
+    if original in text:
+        return came
+    return came | {"content": text.replace(ours, original, 1)}
 
 
 def restored(came: Parts, sent: Parts, first: Parts, reading: Reading) -> Chat:
@@ -62,11 +60,8 @@ def restored(came: Parts, sent: Parts, first: Parts, reading: Reading) -> Chat:
         messages = [*came.system, *first.before, first.middle[0], *loop]
         context = frame._replace(sources=documents + citations)
         return replace(read(messages, tools, reading), context=context)
-    system = (
-        first.system
-        if first.system[:1] != sent.system[:1] and not came.system
-        else came.system
-    )
+    was_emptied = first.system[:1] != sent.system[:1] and not came.system
+    system = first.system if was_emptied else came.system
     if came.system and first.system:
         system = [
             undone(came.system[0], (sent.system or [{}])[0], first.system[0]),
@@ -120,10 +115,8 @@ class Progress:
             is_changed = bool(
                 summary.turns or view.chosen.is_cut or view.chosen.cut_calls
             )
-        rewritten, ends = (
-            self.rewritten or (is_changed and bool(view.chosen.rounds)),
-            self.ends,
-        )
+        rewritten = self.rewritten or (is_changed and bool(view.chosen.rounds))
+        ends = self.ends
         if calls := flat(round_.calls for round_ in self.chat.turns[-1].rounds):
             ends |= {(len(calls), (calls[-1].sent or {}).get("id"))}
         return replace(self, ends=ends, summary=summary, view=view, rewritten=rewritten)

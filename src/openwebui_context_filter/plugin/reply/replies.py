@@ -84,9 +84,8 @@ class Replies:
         if reply and reply.settings.is_final == final:
             await reply.take_in(body)
         else:
-            earlier, reply = reply, await Reply.begin(
-                body, caller, site, self.worker, final
-            )
+            earlier = reply
+            reply = await Reply.begin(body, caller, site, self.worker, final)
             if earlier:  # a script has called `inlet` too, and passes on its result
                 reply.status, reply.session = earlier.status, earlier.session
                 reply.progress = earlier.progress

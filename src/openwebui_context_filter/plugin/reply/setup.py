@@ -113,9 +113,8 @@ async def settings_for(
 
 
 def reading_for(settings: Settings, caller: Caller) -> Reading:
-    valves, hints = settings.valves, caller.hints(
-        settings.later_system, settings.is_final
-    )
+    valves = settings.valves
+    hints = caller.hints(settings.later_system, settings.is_final)
     obeys = bool(caller.chat_id) and valves.mode in ("full", "fit")
     reading = Reading(valves.status_pattern, hints, obeys=obeys)
     pack = partial(packed, has_recall=settings.has_recall_tool)

@@ -172,8 +172,6 @@ class Status:
             self.latest = lesson_line(lesson, self.caller.is_admin)
         elif self.is_waiting:
             self.latest = "Stopped while summarizing earlier turns"
-        if (line := " · ".join(filter(None, (gauge, self.latest)))) not in (
-            "",
-            self.shown,
-        ):
+        line = " · ".join(filter(None, (gauge, self.latest)))
+        if line and line != self.shown:
             await self.say(line)

@@ -53,12 +53,8 @@ def log_request(view: View, trigger: str, before: int, after: int) -> None:
         summarized=chosen.summary.turns,
         reason=trigger or "none",
     )
-    count = (
-        valves.compress_trigger_turns
-        if valves.summary_model
-        else valves.max_recent_turns
-    )
-    if turns - chosen.start > count and not trigger:
+    name = "compress_trigger_turns" if valves.summary_model else "max_recent_turns"
+    if turns - chosen.start > getattr(valves, name) and not trigger:
         log("cache_skip", reason="too_small", detail=REASONS["too_small"])
     log(
         "tool_strip",

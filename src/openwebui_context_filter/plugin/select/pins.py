@@ -36,9 +36,8 @@ def pin_candidates(
     for call, round_ in reversed(found + current):
         is_wanted = is_pinned(call.name) or (call.users_answer and round_ in running)
         if is_wanted and call.name != RECALL_TOOL and not call.outcome:
-            key = (
-                TASK_TOOLS if call.name in TASK_TOOLS else (call.name, str(call.parsed))
-            )
+            is_task = call.name in TASK_TOOLS
+            key = TASK_TOOLS if is_task else (call.name, str(call.parsed))
             if call.is_replayable or not call.sent:
                 newest.setdefault(key, (call, round_))
     return [pin for pin in newest.values() if pin[1] not in running[-1:]]

@@ -41,9 +41,7 @@ class Selection:
     rounds: list[Round]
     # Only Fit changes the rest.
     longest_last: int = UNLIMITED  # of the last question, and of its reply
-    longest_message: int = (
-        UNLIMITED  # of each earlier question, and of all their images
-    )
+    longest_message: int = UNLIMITED  # of each earlier question, and of their images
     longest_reply: int = UNLIMITED
     has_notes: bool = True
     summary_wanted: int = 0  # how many turns one should cover, since they had to go

@@ -106,9 +106,8 @@ class Summarizer:
                     return text, len(piece)
                 most = await asyncio.to_thread(CL100K.count, piece) * 4 // 5
             except Overflow as overflow:
-                stated = (
-                    0 if is_quoted(overflow.limit, [question.user]) else overflow.limit
-                )
+                is_chats = is_quoted(overflow.limit, [question.user])
+                stated = 0 if is_chats else overflow.limit
                 self.shrink(stated, tokens + question.cap)
             except Fallback as failure:
                 if failure.reason == "timeout" or failure.status in TIMED_OUT:
