@@ -5927,6 +5927,7 @@ async def route_for(
 
 # ---- host.usage: The input tokens that a provider reported for a reply, as the host
 # saves them.
+COUNT = re.compile(r"(\d{1,12})(?:\.0)?")
 
 
 class Usage(NamedTuple):
@@ -5939,8 +5940,8 @@ def usage_of(reply: Message) -> Usage | None:
     """The host adds up `input_tokens` and the details. The rest is the last request's."""
 
     def told(*paths: str) -> int | None:
-        numbers = (dig(reply, f"usage.{path}") for path in paths)
-        return next((n for n in numbers if isinstance(n, int) and n >= 0), None)
+        found = (COUNT.fullmatch(str(dig(reply, f"usage.{path}"))) for path in paths)
+        return next((int(count[1]) for count in found if count), None)
 
     last = told("prompt_tokens", "input_tokens", "prompt_eval_count") or 0
     total = told("input_tokens") or last

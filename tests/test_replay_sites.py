@@ -108,9 +108,9 @@ def test_real_usage_is_by_model_and_month_on_every_branch_and_once_for_a_clone(r
     cached["prompt_tokens_details"] = {"cached_tokens": 900}
     replies = [
         ("a", JANUARY, cached),
-        ("a", JANUARY + 1, {"prompt_tokens": 500}),
+        ("a", JANUARY + 1, {"prompt_tokens": 500.0}),
         ("a", JANUARY + 2, None),
-        ("a", 1000 * FEBRUARY, {"prompt_eval_count": 70}),
+        ("a", 1000 * FEBRUARY, {"prompt_eval_count": "70"}),
         ("b", "soon", "none"),
     ]
     messages = {"q": user()} | {

@@ -1,8 +1,11 @@
 """The input tokens that a provider reported for a reply, as the host saves them."""
 
+import re
 from typing import NamedTuple
 
 from ..chat.messages import Message, dig
+
+COUNT = re.compile(r"(\d{1,12})(?:\.0)?")
 
 
 class Usage(NamedTuple):
@@ -15,8 +18,8 @@ def usage_of(reply: Message) -> Usage | None:
     """The host adds up `input_tokens` and the details. The rest is the last request's."""
 
     def told(*paths: str) -> int | None:
-        numbers = (dig(reply, f"usage.{path}") for path in paths)
-        return next((n for n in numbers if isinstance(n, int) and n >= 0), None)
+        found = (COUNT.fullmatch(str(dig(reply, f"usage.{path}"))) for path in paths)
+        return next((int(count[1]) for count in found if count), None)
 
     last = told("prompt_tokens", "input_tokens", "prompt_eval_count") or 0
     total = told("input_tokens") or last
