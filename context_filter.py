@@ -7750,7 +7750,9 @@ class Status:
         elif self.is_waiting:
             self.latest = "Stopped while summarizing earlier turns"
         line = " · ".join(filter(None, (gauge, self.latest)))
-        if line and line != self.shown:
+        # After `inlet`, the host puts its own line about documents in this one's place.
+        is_displaced = self.settings.has_documents and not self.settings.is_final
+        if line and (line != self.shown or is_displaced):
             await self.say(line)
 
 

@@ -155,7 +155,7 @@ def test_litellm_passes_the_marks_and_its_overflow_and_window_are_understood(gat
             chat = Chat(host, "claude-sonnet-4-5", talk(11, 3000))
             assert not chat.send("Go on.", stream=False).overflow
             assert "20k window" in chat.statuses()[0]
-            assert "source=max_input_tokens" in host.new_log()
+            assert "source=max_input_tokens" in host.log.read_text()
 
 
 @pytest.mark.on("0.11.4", NEWEST)

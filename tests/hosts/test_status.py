@@ -74,3 +74,13 @@ def test_an_admin_is_told_of_a_bad_valve_on_their_next_message(host):
         assert status.startswith("Correct Context Filter's valves: ")
         assert words in status
         assert "Done." in chat.answer()
+
+
+@pytest.mark.on("0.11.0", NEWEST)
+def test_the_hosts_line_about_a_file_does_not_hide_what_a_command_did(host):
+    chat = Chat(host, history=talk(2))
+    chat.attach("plan.txt", "The launch is on 3 May.")
+    chat.send("/pin")
+    host.settle()
+    assert "sources_retrieved" in chat.statuses()
+    assert chat.statuses()[-1] == "The last exchange is pinned"
