@@ -1,14 +1,18 @@
 """The filter with a summarizer that calls no model."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from ..plugin.chat.tokens import CL100K
 from ..plugin.filter import Filter
+from ..plugin.reply.replies import Replies
+from ..plugin.reply.worker import Worker
 from ..plugin.report import Skip
 from ..plugin.routes.answers import Answer
 from ..plugin.routes.route import GatewayQuirks, Question, Route
 from ..plugin.settings.models import Model
+from ..plugin.settings.valves import Valves
 from ..plugin.settings.windows import window_of
 from ..plugin.summary.jobs import Job, Jobs, Order
 from ..plugin.summary.store import Store
@@ -42,7 +46,16 @@ class EstimatedJobs(Jobs):
         return super().start(order._replace(route=route), due)
 
 
+class EstimatingWorker(Worker):
+    def __init__(self, valves: Callable[[], Valves]) -> None:
+        super().__init__(valves)
+        self.jobs = EstimatedJobs(Store())
+
+    def spawn(self, work: object) -> None:
+        """No summary is made ahead of time, since an estimate keeps nobody waiting."""
+
+
 class EstimatingFilter(Filter):
     def __init__(self) -> None:
         super().__init__()
-        self._replies.worker.jobs = EstimatedJobs(Store())
+        self._replies = Replies(EstimatingWorker(lambda: self.valves))

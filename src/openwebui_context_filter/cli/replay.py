@@ -1,5 +1,6 @@
 """Runs the real filter over each chat of an export, round by round, and counts."""
 
+import asyncio
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
@@ -16,13 +17,14 @@ from .exports import Unreadable
 from .figures import ChatFigures, Figures, Remark, Replay
 from .saved import SavedChat, SavedTurn, saved_chat
 from .site import Site
-from .stand_in import FilterLog, PlayedTurn, Player, filter_log
+from .stand_in import FilterLog, PlayedTurn, Player, SameThread, filter_log
 
 FOLLOW_UP = {"role": "user", "content": "Go on."}
 OTHER_SHAPE = (AttributeError, LookupError, TypeError, ValueError, RecursionError)
 
 
 async def replay_records(records: Iterable[Any], site: Site, valves: Valves) -> Replay:
+    asyncio.get_running_loop().set_default_executor(SameThread())
     subject = Filter() if valves.summary_base_url else EstimatingFilter()
     subject.valves = valves
     chats, remarks, ledger = [], [], Ledger()

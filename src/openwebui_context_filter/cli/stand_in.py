@@ -4,9 +4,11 @@ import asyncio
 import logging
 import re
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import typer
 
@@ -53,6 +55,17 @@ def filter_log() -> Iterator[FilterLog]:
     finally:
         logger.removeHandler(log)
         logger.setLevel(level)
+
+
+class SameThread(ThreadPoolExecutor):
+    """A replay serves nobody else, and changing threads would take two fifths of its time."""
+
+    def submit(
+        self, work: Callable[..., Any], /, *args: Any, **named: Any
+    ) -> Future[Any]:
+        future = Future[Any]()
+        future.set_result(work(*args, **named))
+        return future
 
 
 @dataclass(frozen=True)
