@@ -217,33 +217,30 @@ def test_doctor_notes_waste_until_its_fix_is_made(host, gateway, command):
             assert notes() == {}
 
 
-@pytest.mark.on(NEWEST)
-@pytest.mark.parametrize(
-    "name", ["file", "retrieval", "research", "drafts", "file_and_web"]
-)
-def test_replay_agrees_with_the_gateways_bill(host, gateway, program, name):
-    def played():
+def test_replay_agrees_with_the_gateways_bill(gateway, program):
+    """On a host of its own, since the shared one holds other tests' chats."""
+
+    def played(name):
+        host.http.delete("/api/v1/chats/").raise_for_status()
+        host.post(f"{FUNCTION}/toggle")
         gateway.reset()
-        SCENES[name](scene := Scene(host))
-        return scene.chat, sum(
-            call.billed for call in gateway.chats + gateway.summaries
-        )
+        SCENES[name](Scene(host))
+        return sum(call.billed for call in gateway.chats + gateway.summaries)
 
-    host.http.delete("/api/v1/chats/").raise_for_status()
-    host.set_model("chat", builtin_tools=True)
-    host.post(f"{FUNCTION}/valves/update", {"summary_model": "summarizer"})
-    filtered, after = played()
-    host.http.delete(f"/api/v1/chats/{filtered.id}").raise_for_status()
-    host.post(f"{FUNCTION}/toggle")
-    _, before = played()
-
-    line = [program, "replay", host.folder / "webui.db", "--json"]
-    report = json.loads(subprocess.check_output(line))
-    bill, (actual,) = report["total"]["bill"], report["actual"]
-    assert report["valves"] == "stored"
-    assert bill["after"] / bill["before"] == pytest.approx(after / before, rel=0.05)
-    assert actual["input_tokens"] == sum(call.tokens for call in gateway.chats)
-    assert actual["cached_tokens"] == sum(call.cached for call in gateway.chats)
+    with Host(NEWEST, gateway) as host:
+        host.set_model("chat", builtin_tools=True)
+        host.add_function()
+        host.set_valves(summary_model="summarizer")
+        host.post(f"{FUNCTION}/toggle")
+        for name in ("file", "retrieval", "research", "drafts", "file_and_web"):
+            real = played(name) / played(name)  # with the filter, then without
+            line = [program, "replay", host.folder / "webui.db", "--json"]
+            report = json.loads(subprocess.check_output(line))
+            bill, (actual,) = report["total"]["bill"], report["actual"]
+            assert report["valves"] == "stored"
+            assert bill["after"] / bill["before"] == pytest.approx(real, rel=0.05), name
+            assert actual["input_tokens"] == sum(call.tokens for call in gateway.chats)
+            assert actual["cached_tokens"] == sum(call.cached for call in gateway.chats)
 
 
 @pytest.mark.on(NEWEST)

@@ -126,7 +126,9 @@ def test_num_ctx_is_capped_by_the_trained_limit(host, ollama):
 @pytest.mark.parametrize("params", [{}, {"num_ctx": 3000}], ids=["default", "num_ctx"])
 def test_same_calls_for_a_summary_without_loading_the_model_again(host, ollama, params):
     host.set_model(MODEL, max_tokens=8, **params)
-    host.set_valves(summary_model="same", summary_max_tokens=16)
+    host.set_valves(
+        summary_model="same", summary_max_tokens=16, compress_trigger_turns=10
+    )
     logged = len(host.log.read_text())
     send(Chat(host, MODEL, talk(10)))
     host.settle()
