@@ -1672,9 +1672,14 @@ class Chat:
         return min(max(self.commanding("compact"), default=0), len(self.finished))
 
     @cached_property
+    def wishes(self) -> list[str]:
+        """What each `/compact` was to keep, the newest first."""
+        texts = (self.turns[n].command.text for n in self.commanding("compact"))
+        return list(filter(None, texts))
+
+    @property
     def wish(self) -> str:
-        wishes = (self.turns[n].command.text for n in self.commanding("compact"))
-        return next(filter(None, wishes), "")
+        return self.wishes[0] if self.wishes else ""
 
     @cached_property
     def pinned(self) -> tuple[int, ...]:
@@ -1721,15 +1726,16 @@ def parse(messages: list[Message], reading: Reading) -> Chat:
     return Chat(head, turns)
 
 
-def between_clears(chat: Chat) -> list[list[Turn]]:
+def between_clears(chat: Chat) -> list[Chat]:
     edges = sorted({0, *chat.commanding("clear"), len(chat.turns)})
-    return [chat.turns[start:end] for start, end in pairwise(edges)] or [[]]
+    parts = [chat.turns[start:end] for start, end in pairwise(edges)]
+    return [replace(chat, turns=turns) for turns in parts or [[]]]
 
 
 def read(messages: list[Message], tools: list[Message], reading: Reading) -> Chat:
     bare, context, thread = taken_apart(messages, reading.hints)
-    chat = parse(bare, reading)
-    return Chat(chat.head, between_clears(chat)[-1], tools, context, thread)
+    chat = between_clears(parse(bare, reading))[-1]
+    return Chat(chat.head, chat.turns, tools, context, thread)
 
 
 # ---- settings.typed: Text as an admin types it: amounts, patterns and ids.
@@ -1967,6 +1973,10 @@ class Valves(BaseModel):
         "Filters run from low to high. Keep this one after those that add text, so that "
         "it counts what they add.",
     )
+
+    @property
+    def manages_history(self) -> bool:
+        return self.mode in ("full", "fit")
 
     @property
     def status_pattern(self) -> re.Pattern[str]:
@@ -3374,7 +3384,8 @@ def excerpt_of(source: Source, chosen: Selection) -> Source:
     pieces, position, ref = [], 0, f" ref={ref_of(source.body)}"
     for start, end in [*sorted(spans), (len(source.body),) * 2]:
         if start > position:
-            where = f"{ref} offset={position}" * chosen.settings.has_recall_tool
+            can_recall = chosen.settings.has_recall_tool
+            where = f"{ref} offset={position}" if can_recall else ""
             pieces.append(f"\n[…{where}]\n")
             ref = ""
         pieces.append(source.body[max(start, position) : end])
@@ -3510,8 +3521,10 @@ CONFIRM = (
 def outcome_of(chosen: Selection) -> str:
     """Of the running message's command. Empty if it has none."""
     chat, name = chosen.chat, chosen.chat.turns[-1].command.name
-    if name in ("", "clear"):
-        return name and "earlier messages are cleared, and no longer sent"
+    if not name:
+        return ""
+    if name == "clear":
+        return "earlier messages are cleared, and no longer sent"
     if not chat.finished:
         return f"there is nothing to {name} yet"
     if name == "pin":
@@ -3524,13 +3537,13 @@ def outcome_of(chosen: Selection) -> str:
 
 
 def pin_outcome(chosen: Selection) -> str:
-    wanted = chosen.chat.pinned[:1]
-    if not wanted or wanted[0] not in chosen.pinned:
-        return (
-            "the last exchange is too large to pin" if wanted else "nothing is pinned"
-        )
-    is_whole = all(map(chosen.keeps, chosen.chat.finished[wanted[0]].calls))
-    return f"the last exchange is pinned{'' if is_whole else ', but not all its tool results'}"
+    if not chosen.chat.pinned:
+        return "nothing is pinned"
+    if (newest := chosen.chat.pinned[0]) not in chosen.pinned:
+        return "the last exchange is too large to pin"
+    if all(map(chosen.keeps, chosen.chat.finished[newest].calls)):
+        return "the last exchange is pinned"
+    return "the last exchange is pinned, but not all its tool results"
 
 
 # ---- render.view: The messages of a request, in their order.
@@ -5993,10 +6006,16 @@ def prefixes_on(branch: list[Message]) -> Iterator[str]:
     replay = internal("utils.middleware", "process_messages_with_output")
     filled = [m for m in branch if m.get("content") or m.get("output")]
     for messages in [branch] if filled == branch else [branch, filled]:
-        for turns in between_clears(parse(replay(messages), Reading(obeys=True))):
-            wishes = {t.command.text for t in turns if t.command.name == "compact"}
-            for wish in {"", *wishes}:
-                yield from prefixes_of((turn.key for turn in turns), wish)
+        for part in between_clears(parse(replay(messages), Reading(obeys=True))):
+            for wish in {"", *part.wishes}:
+                yield from prefixes_of((turn.key for turn in part.turns), wish)
+
+
+def prefixes_in(saved: dict[str, Message], turns: int) -> set[str]:
+    # With a command, a summary depends on later turns, or begins with one.
+    is_steered = any(command_in(message).name for message in saved.values())
+    branches = branches_of(saved, len(saved) if is_steered else turns)
+    return {prefix for branch in branches for prefix in prefixes_on(branch)}
 
 
 async def living_prefixes(caller: Caller, turns: int) -> set[str]:
@@ -6005,14 +6024,8 @@ async def living_prefixes(caller: Caller, turns: int) -> set[str]:
     with contextlib.suppress(Exception):
         chats = internal("models.chats", "Chats")
         saved = await chats.get_messages_map_by_chat_id(caller.chat_id)
-        if any(command_in(message).name for message in saved.values()):
-            turns = len(
-                saved
-            )  # a summary then depends on later turns, or begins with one
         sent = {key: await with_pictures(caller, m) for key, m in saved.items()}
-        return await asyncio.to_thread(
-            lambda: {p for b in branches_of(sent, turns) for p in prefixes_on(b)}
-        )
+        return await asyncio.to_thread(prefixes_in, sent, turns)
     return set()
 
 
@@ -7519,7 +7532,7 @@ async def settings_for(
 def reading_for(settings: Settings, caller: Caller) -> Reading:
     valves = settings.valves
     hints = caller.hints(settings.later_system, settings.is_final)
-    obeys = bool(caller.chat_id) and valves.mode in ("full", "fit")
+    obeys = bool(caller.chat_id) and valves.manages_history
     reading = Reading(valves.status_pattern, hints, obeys=obeys)
     pack = partial(packed, has_recall=settings.has_recall_tool)
     return reading._replace(pack=pack) if valves.pack_results else reading
@@ -8043,8 +8056,10 @@ class Reply:
     @property
     def last_sent(self) -> list[Message]:
         chat, view = self.progress.chat, self.progress.view
+        if view:
+            return everything(view)
         came = [*chat.messages, {"content": chat.context.text}]
-        return everything(view) if view else as_counted(came, chat.tools, self.settings)
+        return as_counted(came, chat.tools, self.settings)
 
     async def end(self, saved: Message | None) -> None:
         """`saved` is None after a stop or an error, when `outlet` does not come."""
@@ -8067,8 +8082,7 @@ class Reply:
             self.worker.spawn(lambda: self.prepare_next(answer))
 
     async def lesson(self, error: str) -> Lesson | None:
-        is_fitted = self.settings.valves.mode in ("full", "fit")
-        if not (is_fitted and self.failure.is_providers):
+        if not (self.settings.valves.manages_history and self.failure.is_providers):
             return None
         sent, progress = self.last_sent, self.progress
         retry = partial(build, progress.chat, progress.summary.memory)

@@ -22,6 +22,6 @@ def bulk_of(turns: list[SavedTurn], valves: Valves) -> dict[str, int]:
             for call in round_.calls:
                 bulk["call arguments"] += count(call.arguments)
                 bulk["tool results"] += count(call.result)
-    documents = set(flat(saved.sources.texts for saved in turns))
+    documents = {text for saved in turns for _, text in saved.sources.texts}
     bulk["documents"] = sum(map(count, documents))
     return dict((+bulk).most_common())

@@ -33,7 +33,8 @@ def checks(server: Server) -> Iterator[Check]:
     )
     if not function:
         return
-    attached = attached_models(server, function)
+    listed = server.models()
+    attached = attached_models(listed, function)
     ids = [model.id for model in attached]
     # Otherwise the test request would reach a chat model.
     can_probe = function.is_active and ids and PROBE_KEY in function.content
@@ -43,7 +44,7 @@ def checks(server: Server) -> Iterator[Check]:
     yield alone_check(server, attached)
     if can_probe:
         yield from probe_checks(report)
-    if tasks := tasks_check(server, attached):
+    if tasks := tasks_check(server, attached, listed):
         yield tasks
 
 
@@ -63,10 +64,12 @@ def host_check(version: str) -> Check:
     )
 
 
-def attached_models(server: Server, function: Function) -> list[ListedModel]:
+def attached_models(
+    listed: dict[str, ListedModel], function: Function
+) -> list[ListedModel]:
     return [
         model
-        for model in server.models().values()
+        for model in listed.values()
         if not model.arena and (function.is_global or FUNCTION_ID in model.filter_ids)
     ]
 

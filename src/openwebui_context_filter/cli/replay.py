@@ -7,7 +7,6 @@ from typing import Any
 
 from ..plugin.filter import Filter
 from ..plugin.settings.valves import Valves
-from ..plugin.settings.windows import window_of
 from .actual import Ledger
 from .bill import Bill
 from .bulk import bulk_of
@@ -25,7 +24,8 @@ OTHER_SHAPE = (AttributeError, LookupError, TypeError, ValueError, RecursionErro
 
 async def replay_records(records: Iterable[Any], site: Site, valves: Valves) -> Replay:
     asyncio.get_running_loop().set_default_executor(SameThread())
-    subject = Filter() if valves.summary_base_url else EstimatingFilter()
+    is_estimate = not valves.summary_base_url
+    subject = EstimatingFilter() if is_estimate else Filter()
     subject.valves = valves
     chats, remarks, ledger = [], [], Ledger()
     with filter_log() as log:
@@ -42,7 +42,6 @@ async def replay_records(records: Iterable[Any], site: Site, valves: Valves) -> 
                 ledger.add(chat.replies, chat.model)
                 remarks += [Remark(number, flaw, skipped=False) for flaw in chat.flaws]
     if chats:
-        is_estimate = not valves.summary_base_url
         return Replay(chats, remarks, ledger.rows, site.source, is_estimate)
     if remarks:
         first = f"record 1 {remarks[0].problem}"
@@ -54,20 +53,18 @@ async def replay_chat(
     chat: SavedChat, site: Site, subject: Filter, log: FilterLog
 ) -> ChatFigures:
     valves, player = subject.valves, Player(chat, site, subject, log)
-
-    def tokens_taken(model: str) -> int:
-        return window_of(site.model(model), valves).tokens
-
+    models = {chat.model, *(turn.model for turn in chat.turns)}
+    tokens_taken = {model: await site.window(model, valves) for model in models}
     bulk = bulk_of(chat.turns, valves)
     played = [await player.play(turn) for turn in chat.turns]
     bills = defaultdict[str, Bill](Bill)
     for turn in played:
-        bills[turn.model] += bill_of(turn, tokens_taken(turn.model))
+        bills[turn.model] += bill_of(turn, tokens_taken[turn.model])
     if played:  # it shows the size that the chat has reached, and is not billed
         played.append(await player.play(SavedTurn(chat.model, FOLLOW_UP, [])))
     before = [turn.requests[-1].before.message_tokens for turn in played]
     after = [turn.requests[-1].after.message_tokens for turn in played]
-    windows = [tokens_taken(turn.model) for turn in played]
+    windows = [tokens_taken[turn.model] for turn in played]
     figures = Figures(
         title=chat.title,
         turns=len(chat.turns),
@@ -75,7 +72,7 @@ async def replay_chat(
         after=sum(after),
         largest_before=max(before, default=0),
         largest_after=max(after, default=0),
-        window=tokens_taken(chat.model),
+        window=tokens_taken[chat.model],
         overflows_before=sum(tokens > most for tokens, most in zip(before, windows)),
         overflows_after=sum(tokens > most for tokens, most in zip(after, windows)),
         bulk=bulk,

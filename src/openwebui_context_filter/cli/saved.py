@@ -9,7 +9,7 @@ from ..plugin.chat.messages import TOOL_IMAGES, Message, text_of
 from ..plugin.chat.turns import Reading, Turn, parse
 from ..plugin.host.usage import Usage, usage_of
 from .branches import Branch, current_branch
-from .sources import Sources
+from .sources import Sources, is_tool_round
 
 ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool")}
 UNSENT = ("model", "sources", "usage")  # what a reply saves about its requests
@@ -33,8 +33,7 @@ class SavedTurn:
 
     @property
     def tool_rounds(self) -> list[list[Message]]:
-        """Each of these led to one more request."""
-        return [round_ for round_ in self.rounds if len(round_) > 1]
+        return list(filter(is_tool_round, self.rounds))
 
     def asked(self, rounds: int) -> str:
         """The question behind the host's context after so many rounds, if it has any."""

@@ -4,8 +4,10 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from ..plugin.chat.messages import Message, dig
-from ..plugin.settings.models import Model
+from ..plugin.host.caller import Caller
+from ..plugin.host.catalog import model_of
 from ..plugin.settings.valves import Valves
+from ..plugin.settings.windows import window_of
 from .common import Problem, valve_problems, with_settings
 
 # A replay sends no chat to an address, and no key, that its command line does not name.
@@ -35,10 +37,9 @@ class Site:
     def entry(self, model_id: str) -> Message:
         return self.models.get(model_id, {"id": model_id})
 
-    def model(self, model_id: str) -> Model:
-        entry = self.entry(model_id)
-        base = dig(entry, "info.base_model_id")
-        return Model([model_id, *[base] * bool(base)], label=entry.get("name") or "")
+    async def window(self, model_id: str, valves: Valves) -> int:
+        model = await model_of(Caller.of(None, None), self.entry(model_id), {})
+        return window_of(model, valves).tokens
 
     def has_builtin_tools(self, model_id: str) -> bool:
         return bool(dig(self.entry(model_id), "info.builtin_tools"))

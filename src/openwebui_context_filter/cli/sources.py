@@ -19,30 +19,35 @@ class Sources:
 
     @classmethod
     def of(cls, turn: Turn) -> "Sources":
-        rounds = (round_ for round_ in turn.rounds if len(round_.messages) > 1)
+        rounds = (round_ for round_ in turn.rounds if is_tool_round(round_.messages))
         cited = [flat(call.sources for call in round_.calls) for round_ in rounds]
         saved = flat(message.get("sources") or () for message in turn.replies)
         names = set(flat(cited))
         return cls([source for source in saved if was_sent(source, names)], cited)
 
     @property
-    def texts(self) -> list[str]:
-        return [str(text) for source in self.documents for text in source["document"]]
-
-    def context(self, rounds: int) -> str:
-        """What stands before the question after so many tool rounds."""
-        whole = [
+    def texts(self) -> list[tuple[str, str]]:
+        """Each after its source's name."""
+        return [
             (str(dig(source, "source.name")), str(text))
             for source in self.documents
             for text in source["document"]
         ]
+
+    def context(self, rounds: int) -> str:
+        """What stands before the question after so many tool rounds."""
         tags = [(name, "") for name in flat(self.cited[:rounds])]
         ids: dict[str, int] = {}
         return "".join(
             f'<source id="{ids.setdefault(name, len(ids) + 1)}" name="{name}">'
             f"{text}</source>\n"
-            for name, text in whole + tags
+            for name, text in self.texts + tags
         )
+
+
+def is_tool_round(messages: list[Message]) -> bool:
+    """Whether it led to one more request."""
+    return len(messages) > 1
 
 
 def was_sent(saved: Message, cited: set[str]) -> bool:

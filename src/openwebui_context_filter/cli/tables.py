@@ -136,8 +136,9 @@ class Page:
             return f"{text}. It holds no summary."
         calls = counted(bill.summary_calls, "summarizer call")
         text += f". That includes {self.amount(bill.summarizer)} for {calls}"
-        is_estimate = replay.is_summarizer_estimated
-        return text + ", an estimate: no model was called" * is_estimate + "."
+        if replay.is_summarizer_estimated:
+            text += ", an estimate: no model was called"
+        return f"{text}."
 
     def losses(self, replay: Replay) -> Iterator[str]:
         costlier = replay.costlier

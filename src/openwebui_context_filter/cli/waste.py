@@ -1,5 +1,7 @@
 """Waste that the filter cannot mend. `doctor` notes each with its fix, and still passes."""
 
+from collections.abc import Container
+
 from .answers import ListedModel, TaskConfig
 from .check import Check
 from .probe import ModelReport
@@ -33,11 +35,12 @@ def cache_check(model: ModelReport) -> Check | None:
     return Check("cache", True, f"{cause}, so every request is paid in full", fix)
 
 
-def tasks_check(server: Server, attached: list[ListedModel]) -> Check | None:
+def tasks_check(
+    server: Server, attached: list[ListedModel], listed: Container[str]
+) -> Check | None:
     """The host calls no filter for these."""
     if not (config := server.find("/api/v1/tasks/config", TaskConfig)):
         return None
-    listed = server.models()
     own = [model.id for model in attached if config.model_for(model) not in listed]
     if not (own and config.tasks):
         return None

@@ -203,9 +203,14 @@ class Chat:
         return min(max(self.commanding("compact"), default=0), len(self.finished))
 
     @cached_property
+    def wishes(self) -> list[str]:
+        """What each `/compact` was to keep, the newest first."""
+        texts = (self.turns[n].command.text for n in self.commanding("compact"))
+        return list(filter(None, texts))
+
+    @property
     def wish(self) -> str:
-        wishes = (self.turns[n].command.text for n in self.commanding("compact"))
-        return next(filter(None, wishes), "")
+        return self.wishes[0] if self.wishes else ""
 
     @cached_property
     def pinned(self) -> tuple[int, ...]:
@@ -252,12 +257,13 @@ def parse(messages: list[Message], reading: Reading) -> Chat:
     return Chat(head, turns)
 
 
-def between_clears(chat: Chat) -> list[list[Turn]]:
+def between_clears(chat: Chat) -> list[Chat]:
     edges = sorted({0, *chat.commanding("clear"), len(chat.turns)})
-    return [chat.turns[start:end] for start, end in pairwise(edges)] or [[]]
+    parts = [chat.turns[start:end] for start, end in pairwise(edges)]
+    return [replace(chat, turns=turns) for turns in parts or [[]]]
 
 
 def read(messages: list[Message], tools: list[Message], reading: Reading) -> Chat:
     bare, context, thread = taken_apart(messages, reading.hints)
-    chat = parse(bare, reading)
-    return Chat(chat.head, between_clears(chat)[-1], tools, context, thread)
+    chat = between_clears(parse(bare, reading))[-1]
+    return Chat(chat.head, chat.turns, tools, context, thread)

@@ -49,10 +49,16 @@ def prefixes_on(branch: list[Message]) -> Iterator[str]:
     replay = internal("utils.middleware", "process_messages_with_output")
     filled = [m for m in branch if m.get("content") or m.get("output")]
     for messages in [branch] if filled == branch else [branch, filled]:
-        for turns in between_clears(parse(replay(messages), Reading(obeys=True))):
-            wishes = {t.command.text for t in turns if t.command.name == "compact"}
-            for wish in {"", *wishes}:
-                yield from prefixes_of((turn.key for turn in turns), wish)
+        for part in between_clears(parse(replay(messages), Reading(obeys=True))):
+            for wish in {"", *part.wishes}:
+                yield from prefixes_of((turn.key for turn in part.turns), wish)
+
+
+def prefixes_in(saved: dict[str, Message], turns: int) -> set[str]:
+    # With a command, a summary depends on later turns, or begins with one.
+    is_steered = any(command_in(message).name for message in saved.values())
+    branches = branches_of(saved, len(saved) if is_steered else turns)
+    return {prefix for branch in branches for prefix in prefixes_on(branch)}
 
 
 async def living_prefixes(caller: Caller, turns: int) -> set[str]:
@@ -61,14 +67,8 @@ async def living_prefixes(caller: Caller, turns: int) -> set[str]:
     with contextlib.suppress(Exception):
         chats = internal("models.chats", "Chats")
         saved = await chats.get_messages_map_by_chat_id(caller.chat_id)
-        if any(command_in(message).name for message in saved.values()):
-            turns = len(
-                saved
-            )  # a summary then depends on later turns, or begins with one
         sent = {key: await with_pictures(caller, m) for key, m in saved.items()}
-        return await asyncio.to_thread(
-            lambda: {p for b in branches_of(sent, turns) for p in prefixes_on(b)}
-        )
+        return await asyncio.to_thread(prefixes_in, sent, turns)
     return set()
 
 

@@ -11,8 +11,10 @@ CONFIRM = (
 def outcome_of(chosen: Selection) -> str:
     """Of the running message's command. Empty if it has none."""
     chat, name = chosen.chat, chosen.chat.turns[-1].command.name
-    if name in ("", "clear"):
-        return name and "earlier messages are cleared, and no longer sent"
+    if not name:
+        return ""
+    if name == "clear":
+        return "earlier messages are cleared, and no longer sent"
     if not chat.finished:
         return f"there is nothing to {name} yet"
     if name == "pin":
@@ -25,10 +27,10 @@ def outcome_of(chosen: Selection) -> str:
 
 
 def pin_outcome(chosen: Selection) -> str:
-    wanted = chosen.chat.pinned[:1]
-    if not wanted or wanted[0] not in chosen.pinned:
-        return (
-            "the last exchange is too large to pin" if wanted else "nothing is pinned"
-        )
-    is_whole = all(map(chosen.keeps, chosen.chat.finished[wanted[0]].calls))
-    return f"the last exchange is pinned{'' if is_whole else ', but not all its tool results'}"
+    if not chosen.chat.pinned:
+        return "nothing is pinned"
+    if (newest := chosen.chat.pinned[0]) not in chosen.pinned:
+        return "the last exchange is too large to pin"
+    if all(map(chosen.keeps, chosen.chat.finished[newest].calls)):
+        return "the last exchange is pinned"
+    return "the last exchange is pinned, but not all its tool results"

@@ -23,7 +23,8 @@ def excerpt_of(source: Source, chosen: Selection) -> Source:
     pieces, position, ref = [], 0, f" ref={ref_of(source.body)}"
     for start, end in [*sorted(spans), (len(source.body),) * 2]:
         if start > position:
-            where = f"{ref} offset={position}" * chosen.settings.has_recall_tool
+            can_recall = chosen.settings.has_recall_tool
+            where = f"{ref} offset={position}" if can_recall else ""
             pieces.append(f"\n[…{where}]\n")
             ref = ""
         pieces.append(source.body[max(start, position) : end])

@@ -167,8 +167,10 @@ class Reply:
     @property
     def last_sent(self) -> list[Message]:
         chat, view = self.progress.chat, self.progress.view
+        if view:
+            return everything(view)
         came = [*chat.messages, {"content": chat.context.text}]
-        return everything(view) if view else as_counted(came, chat.tools, self.settings)
+        return as_counted(came, chat.tools, self.settings)
 
     async def end(self, saved: Message | None) -> None:
         """`saved` is None after a stop or an error, when `outlet` does not come."""
@@ -191,8 +193,7 @@ class Reply:
             self.worker.spawn(lambda: self.prepare_next(answer))
 
     async def lesson(self, error: str) -> Lesson | None:
-        is_fitted = self.settings.valves.mode in ("full", "fit")
-        if not (is_fitted and self.failure.is_providers):
+        if not (self.settings.valves.manages_history and self.failure.is_providers):
             return None
         sent, progress = self.last_sent, self.progress
         retry = partial(build, progress.chat, progress.summary.memory)

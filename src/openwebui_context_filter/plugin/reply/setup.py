@@ -115,7 +115,7 @@ async def settings_for(
 def reading_for(settings: Settings, caller: Caller) -> Reading:
     valves = settings.valves
     hints = caller.hints(settings.later_system, settings.is_final)
-    obeys = bool(caller.chat_id) and valves.mode in ("full", "fit")
+    obeys = bool(caller.chat_id) and valves.manages_history
     reading = Reading(valves.status_pattern, hints, obeys=obeys)
     pack = partial(packed, has_recall=settings.has_recall_tool)
     return reading._replace(pack=pack) if valves.pack_results else reading

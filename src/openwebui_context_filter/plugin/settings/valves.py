@@ -190,6 +190,10 @@ class Valves(BaseModel):
     )
 
     @property
+    def manages_history(self) -> bool:
+        return self.mode in ("full", "fit")
+
+    @property
     def status_pattern(self) -> re.Pattern[str]:
         return globs(self.status_lines, "\r\n")
 
